@@ -1,0 +1,3 @@
+"""Fumehood: what the appliance does."""
+
+__version__ = "0.1.0"

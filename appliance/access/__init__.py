@@ -1,0 +1,1 @@
+"""Users, agents, roles and tokens."""

@@ -1,0 +1,1 @@
+"""Profiles, secrets, static hosts, trusted CAs and mirrors."""

@@ -1,0 +1,1 @@
+"""Builds and imports guest images."""

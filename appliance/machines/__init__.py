@@ -1,0 +1,1 @@
+"""MicroVMs: the launcher, its runtimes, and the client of the guest agent."""

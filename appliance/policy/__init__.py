@@ -1,0 +1,1 @@
+"""Egress rules and decisions. Pure: no I/O, no Django."""

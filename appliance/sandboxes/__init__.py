@@ -1,0 +1,1 @@
+"""Sandboxes and tasks, from submission to removal."""

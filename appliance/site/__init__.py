@@ -1,0 +1,1 @@
+"""The whole configuration as one document, `site.yaml`."""

@@ -1,0 +1,1 @@
+"""The database, and the little state that every process shares."""

@@ -1,0 +1,1 @@
+"""How the appliance is reached over HTTP."""

@@ -1,0 +1,3 @@
+"""Settings of the REST framework."""
+
+REST_FRAMEWORK: dict[str, object] = {}
