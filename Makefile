@@ -1,0 +1,62 @@
+PYTHON ?= /usr/bin/python3
+BIN := .venv/bin
+
+.PHONY: setup setup-tests run lint quick test soak fuzz bench bundle test-install screenshots lock
+
+setup: .venv/installed
+	@$(BIN)/python -m appliance.images
+
+setup-tests: setup
+	@scripts/install-packages scripts/packages/test-*.txt
+	@$(BIN)/python -m tests.kvmhost.prepare
+
+.venv/installed: pyproject.toml requirements-dev.lock | system-packages
+	test -x $(BIN)/pip || $(PYTHON) -m venv .venv
+	$(BIN)/pip install --quiet --require-hashes --no-deps -r requirements-dev.lock
+	$(BIN)/pip install --quiet --no-deps --no-build-isolation --editable .
+	@touch $@
+
+.PHONY: system-packages
+system-packages:
+	@scripts/install-packages scripts/packages/run.txt
+
+run: setup
+	$(BIN)/fumehood up --demo $(ARGS)
+
+lint: setup
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	$(BIN)/lint-imports
+
+quick: setup-tests
+	$(BIN)/pytest -q -n 2 -m "not (vm or firecracker or browser or slow or install)" $(ARGS)
+
+test: setup-tests lint
+	$(BIN)/pytest -q -n 2 --dist loadfile -m "not install" $(ARGS)
+
+soak: setup
+	$(BIN)/python -m tests.soak $(ARGS)
+
+fuzz: setup
+	$(BIN)/python -m tests.fuzz $(ARGS)
+
+bench: setup-tests
+	@scripts/install-packages scripts/packages/bench-*.txt
+	$(BIN)/python -m tests.bench $(ARGS)
+
+bundle: setup
+	@scripts/install-packages scripts/packages/bundle.txt
+	$(BIN)/fumehood bundle $(ARGS)
+
+test-install: setup-tests
+	@scripts/install-packages scripts/packages/bundle.txt
+	$(BIN)/pytest -m install tests/install $(ARGS)
+
+screenshots: setup-tests
+	$(BIN)/python -m tests.console.screenshots $(ARGS)
+
+COMPILE := $(BIN)/uv pip compile --quiet --universal --python-version 3.11 --generate-hashes --no-header pyproject.toml
+lock: .venv/installed
+	$(COMPILE) -o requirements.lock
+	$(COMPILE) --extra dev -c requirements.lock -o requirements-dev.lock

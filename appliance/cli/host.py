@@ -1,0 +1,25 @@
+"""What host commands share: they touch the data folder, and so need Django."""
+
+import os
+from pathlib import Path
+
+from appliance import environment
+from appliance.layout import INSTALLED_ROOT, Layout, latest_pointer
+
+
+def local_layout() -> Layout:
+    """The data folder of the appliance on this host: FUMEHOOD_DATA, the installed one, or the latest `up`'s."""
+    if not environment.text("DATA"):
+        for folder in (latest_pointer(), INSTALLED_ROOT):
+            if os.path.isdir(folder / "db"):
+                return Layout(Path(os.path.realpath(folder)))
+    return Layout.configured()
+
+
+def setup_django(layout: Layout | None = None, settings: str = "webui.settings") -> None:
+    import django
+
+    os.environ["FUMEHOOD_DATA"] = str((layout or local_layout()).root)
+    os.environ["DJANGO_SETTINGS_MODULE"] = settings
+    os.umask(0o007)
+    django.setup()
