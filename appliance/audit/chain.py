@@ -1,0 +1,117 @@
+"""Appends events to the hash chain. Every request through the gateway comes by here twice, so there is no ORM."""
+
+import json
+from collections.abc import Iterable, Mapping
+from datetime import UTC, datetime
+from operator import itemgetter
+from typing import Any
+
+from django.db import connection, transaction
+
+from appliance.audit import form
+
+LONGEST_TEXT = 8192
+
+_DEFAULTS: dict[str, Any] = {
+    **dict.fromkeys(form.TEXTS + form.DOCUMENTS, ""),
+    "severity": "info", "port": 0, "request": 0, "count": 1, "muted": False,
+}
+_texts = itemgetter(*form.TEXTS)
+_SEPARATORS = len(form.TEXTS) - 1
+_NAMES = ", ".join(f'"{name}"' for name in (*form.COLUMNS, "hash"))
+_INSERT = f"INSERT INTO audit_event ({_NAMES}) VALUES ({', '.join(['%s'] * (len(form.COLUMNS) + 1))})"
+
+
+def record(kind: str, **fields: Any) -> int:
+    """Append one event, and return its id."""
+    return append([{"kind": kind, **fields}])[0]
+
+
+def append(events: Iterable[Mapping[str, Any]], now: datetime | None = None) -> list[int]:
+    """Append events in the caller's transaction, or else in one of their own, and return their ids.
+
+    Only `kind` is required. None is the same as leaving a field out, and a key that is no field goes into `detail`.
+    """
+    with transaction.atomic(savepoint=False), connection.cursor() as cursor:
+        last, previous = _head(cursor)
+        time = stored_time(now or datetime.now(UTC))
+        rows = []
+        for id, given in enumerate(events, last + 1):
+            event = {**_DEFAULTS, **given}
+            try:
+                texts = _texts(event)
+                text = "\0".join(texts)
+                plain = text.isascii() and len(text) <= LONGEST_TEXT and text.count("\0") == _SEPARATORS
+            except TypeError:
+                plain = False
+            if not plain or len(event) != len(_DEFAULTS) or (event["task"] and not event["sandbox"]):
+                event = _tidied(given)
+                texts = _texts(event)
+                text = "\0".join(texts)
+            query = _names(event["query"]) if event["query"] else ""
+            secrets = _names(event["secrets"]) if event["secrets"] else ""
+            detail = _detail(event["detail"]) if event["detail"] else ""
+            numbers = (
+                id,
+                int(event["port"] or 0),
+                int(event["request"] or 0),
+                int(event["count"] or 1),
+                1 if event["muted"] else 0,
+            )
+            previous = form.link(previous, numbers, f"{time}\0{text}\0{query}\0{secrets}\0{detail}")
+            rows.append((*numbers, time, *texts, query, secrets, detail, previous))
+        cursor.executemany(_INSERT, rows)
+    return list(range(last + 1, last + 1 + len(rows)))
+
+
+def head() -> int:
+    """The id of the newest event, or 0."""
+    with connection.cursor() as cursor:
+        return _head(cursor)[0]
+
+
+def stored_time(moment: datetime) -> str:
+    return moment.astimezone(UTC).isoformat(" ", "microseconds")[:-6]
+
+
+def _head(cursor: Any) -> tuple[int, bytes]:
+    cursor.execute("SELECT id, hash FROM audit_event ORDER BY id DESC LIMIT 1")
+    id, hash = cursor.fetchone() or (0, form.GENESIS)
+    # A head that was tampered with is for `verify` to report; it must not stop the recording.
+    return id, bytes(hash) if isinstance(hash, bytes | memoryview) else form.GENESIS
+
+
+def _tidied(given: Mapping[str, Any]) -> dict[str, Any]:
+    """The event with every text made storable: the database must give back exactly what was hashed."""
+    event = {**_DEFAULTS, **{name: value for name, value in given.items() if value is not None}}
+    if extra := {name: event.pop(name) for name in event.keys() - _DEFAULTS.keys()}:
+        event["detail"] = {**extra, **(event["detail"] or {})}
+    event["sandbox"] = event["sandbox"] or event["task"]
+    for name in form.TEXTS:
+        text = str(event[name]).replace("\0", "\\x00").encode(errors="backslashreplace").decode()
+        event[name] = text if len(text) <= LONGEST_TEXT else text[: LONGEST_TEXT - 1] + "…"
+    return event
+
+
+def _names(names: Iterable[Any]) -> str:
+    quoted = ",".join([json.encoder.encode_basestring_ascii(str(name)) for name in names])
+    return f"[{quoted}]"
+
+
+def _detail(detail: Mapping[Any, Any]) -> str:
+    """The canonical text, which is the one that reading it back and encoding it again gives."""
+    try:
+        if all(type(name) is str and type(value) in _FLAT for name, value in detail.items()):
+            return form.encode(detail)
+    except ValueError:  # Not a finite number.
+        pass
+    return form.encode(json.loads(json.dumps(detail, default=_jsonable), parse_constant=str))
+
+
+_FLAT = frozenset({str, int, float, bool, type(None)})
+
+
+def _jsonable(value: Any) -> Any:
+    if isinstance(value, set | frozenset):
+        return sorted(value)
+    return dict(value) if isinstance(value, Mapping) else str(value)

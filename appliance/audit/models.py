@@ -1,0 +1,139 @@
+"""The audit trail, and the tallies that are derived from it."""
+
+from typing import Any
+
+from django.db import models
+from django.db.models import Q
+
+from appliance.audit import form
+
+EGRESS_KINDS = ("egress.request", "egress.result")
+
+# Each index is partial, and a query uses one only by repeating its condition. So `search` chooses the index, and
+# the planner, which guesses badly on columns of few values, has nothing to choose from.
+INDEXED = {
+    "sandbox": Q(sandbox__gt=""),
+    "subject": Q(subject__gt=""),
+    "secrets": Q(secrets__gt=""),
+    "host": Q(host__gt=""),
+    "kind": Q(kind__lt=EGRESS_KINDS[0]) | Q(kind__gt=EGRESS_KINDS[1]),
+    "severity": Q(severity__lt="info") | Q(severity__gt="info"),
+    "verdict": Q(verdict__gt="allowed"),
+    "actor": Q(actor__gt=""),
+    "profile": Q(verdict__gt=""),
+}
+
+
+class NamesField(models.TextField):
+    """A JSON list, kept as the very text that was hashed."""
+
+    empty: type = list
+
+    def from_db_value(self, value: Any, expression: Any, connection: Any) -> Any:
+        return form.decode(value, self.empty)
+
+    def get_prep_value(self, value: Any) -> Any:
+        if isinstance(value, list | dict):
+            return form.encode(value) if value else ""
+        return value
+
+
+class DetailField(NamesField):
+    empty = dict
+
+
+class Event(models.Model):
+    """Written only by `chain`. Read through `search`, which knows the indexes: a plain filter reads the whole table."""
+
+    id = models.BigAutoField(primary_key=True)
+    time = models.DateTimeField()
+    kind = models.TextField()
+    severity = models.TextField()
+    actor = models.TextField()
+    token = models.TextField()
+    source = models.TextField()
+    sandbox = models.TextField()
+    task = models.TextField()
+    profile = models.TextField()
+    verdict = models.TextField()
+    reason = models.TextField()
+    rule = models.TextField()
+    method = models.TextField()
+    scheme = models.TextField()
+    host = models.TextField()
+    port = models.IntegerField()  # 0: none.
+    path = models.TextField()
+    query: Any = NamesField()
+    secrets: Any = NamesField()
+    request = models.BigIntegerField()  # The id of a result's egress.request, else 0.
+    count = models.BigIntegerField()  # Above 1 for denials that were folded together.
+    muted = models.BooleanField()
+    subject = models.TextField()  # What was changed, such as `profile:coding`.
+    detail: Any = DetailField()
+    hash = models.BinaryField()
+
+    class Meta:
+        indexes = [models.Index(fields=[name], name=f"event_{name}", condition=when) for name, when in INDEXED.items()]
+
+    @property
+    def url(self) -> str:
+        return form.url(self.scheme, self.host, self.port, self.path)
+
+
+class Hour(models.Model):
+    """The requests of one hour, and the ids between which all of its events lie, even if the clock was stepped."""
+
+    start = models.DateTimeField(primary_key=True)
+    first_id = models.BigIntegerField()
+    last_id = models.BigIntegerField()
+    allowed = models.BigIntegerField(default=0)
+    denied = models.BigIntegerField(default=0)
+
+
+class Traffic(models.Model):
+    """All the requests of one actor that went to one destination and were decided alike."""
+
+    key = models.CharField(max_length=32, unique=True)
+    actor = models.TextField(db_index=True)
+    profile = models.TextField(db_index=True)
+    scheme = models.TextField()
+    host = models.TextField()
+    port = models.IntegerField()
+    verdict = models.TextField()
+    rule = models.TextField()
+    secrets: Any = NamesField()
+    count = models.BigIntegerField(default=0)
+    first = models.DateTimeField()
+    last = models.DateTimeField()
+    last_id = models.BigIntegerField()
+
+
+class DeniedHour(models.Model):
+    """The denials of one host in one hour, muted ones aside."""
+
+    key = models.CharField(max_length=32, unique=True)
+    start = models.DateTimeField(db_index=True)
+    host = models.TextField()
+    count = models.BigIntegerField(default=0)
+
+
+class Denial(models.Model):
+    """A line of the inbox: what one profile denied at one destination since somebody last dealt with it."""
+
+    key = models.CharField(max_length=32, unique=True)
+    profile = models.TextField(db_index=True)
+    scheme = models.TextField()
+    host = models.TextField()
+    port = models.IntegerField()
+    count = models.BigIntegerField(default=0)
+    first = models.DateTimeField()
+    last = models.DateTimeField()
+    last_id = models.BigIntegerField(db_index=True)
+    agents: Any = NamesField()
+    reasons: Any = NamesField()
+    methods: Any = NamesField()
+    path = models.TextField()  # The longest run of whole segments with which all the paths begin.
+
+    @property
+    def destination(self) -> str:
+        return form.url(self.scheme, self.host, self.port, "")
