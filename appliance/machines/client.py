@@ -1,0 +1,169 @@
+"""How the other processes ask the launcher for VMs. Blocking and thread-safe: each call is its own connection."""
+
+import os
+import socket
+import time
+from dataclasses import asdict
+from pathlib import Path
+from typing import Any
+
+from appliance import errors
+from appliance.errors import Unavailable
+from appliance.machines import wire
+from appliance.machines.model import AGENT_PORT, HostStatus, Machine, Shape, Snapshot
+from appliance.unixsockets import short_name
+
+__all__ = ["AgentUnreachable", "HostStatus", "Launcher", "LauncherDown", "Machine", "Shape", "Snapshot"]
+
+QUICK, SLOW = 30.0, 900.0  # Seconds to wait for an answer; the slow calls copy a VM's memory or disk.
+PROBLEMS = {kind.code: kind for kind in errors.Problem.__subclasses__()}
+
+
+class LauncherDown(Unavailable):
+    """The launcher gave no answer. Its VMs may well be running, and what was asked may have been done."""
+
+
+class AgentUnreachable(Unavailable, ConnectionError):
+    """The VM runs, but its agent took no connection. That is normal while it boots."""
+
+
+class Launcher:
+    """Every call raises `LauncherDown` without an answer, `NotFound` for an unknown id, and `Invalid` for a bad value.
+
+    Deadlines are in seconds since 1970. The launcher kills a VM at its deadline.
+    """
+
+    def __init__(self, socket_path: Path) -> None:
+        self.socket_path = Path(socket_path)
+
+    def status(self) -> HostStatus:
+        return HostStatus(**self._call("status"))
+
+    def start(self, vm_id: str, shape: Shape, deadline: float, cold: bool = False) -> Machine:
+        """From the shape's template if it has a good one, else a cold boot. Returns before the agent answers.
+
+        Repeating the call returns the same VM. Only a VM started with `cold` can become a template.
+        """
+        return Machine.from_json(
+            self._call("start", SLOW, vm_id=vm_id, shape=asdict(shape), deadline=deadline, cold=cold)
+        )
+
+    def stop(self, vm_id: str) -> None:
+        """Kills the VM and removes all that it had. An unknown id is not an error."""
+        self._call("stop", SLOW, vm_id=vm_id)
+
+    def stop_all(self) -> None:
+        self._call("stop_all", SLOW)
+
+    def machines(self) -> list[Machine]:
+        """Running VMs, and those that ended but have not been stopped yet."""
+        return [Machine.from_json(fields) for fields in self._call("machines")]
+
+    def set_deadline(self, vm_id: str, deadline: float) -> None:
+        self._call("set_deadline", vm_id=vm_id, deadline=deadline)
+
+    def agent(self, vm_id: str, timeout: float = 15.0) -> socket.socket:
+        """A blocking socket to the guest agent. `NotFound` says why if the VM has ended.
+
+        While the guest boots this raises `AgentUnreachable`, or gives a socket that closes without an answer.
+        """
+        give_up, patience = time.monotonic() + timeout, 0.1
+        while True:
+            needs_handshake, connection = self._socket("agent", vm_id)
+            try:
+                if needs_handshake:
+                    _vsock_handshake(connection, patience)
+                return connection
+            except OSError as error:
+                connection.close()
+                # Firecracker before 1.16 can lose the first connection after a snapshot without closing it.
+                patience = min(patience * 2, give_up - time.monotonic())
+                if not isinstance(error, TimeoutError) or patience <= 0:
+                    raise AgentUnreachable(f"the agent of VM {vm_id} took no connection") from None
+
+    def egress(self, vm_id: str) -> socket.socket:
+        """The non-blocking listening socket at which this VM's streams to the gateway arrive, and no other VM's."""
+        listener = self._socket("egress", vm_id)[1]
+        listener.setblocking(False)
+        return listener
+
+    def console(self, vm_id: str) -> str:
+        """The start of what the runtime and the guest's kernel printed. It is the guest's text: escape it."""
+        return str(self._call("console", vm_id=vm_id))
+
+    def has_template(self, shape: Shape) -> bool:
+        return bool(self._call("has_template", SLOW, shape=asdict(shape)))
+
+    def save_template(self, vm_id: str) -> None:
+        """Makes a cold, unused VM the template of its shape, and stops it. See `templates.build_template`."""
+        self._call("save_template", SLOW, vm_id=vm_id)
+
+    def drop_template(self, shape: Shape) -> None:
+        """For a template whose clones start but never answer."""
+        self._call("drop_template", shape=asdict(shape))
+
+    def save(self, vm_id: str, snapshot_id: str, keep_running: bool = False) -> int:
+        """Saves the VM's memory and scratch disk, and returns their size on disk in bytes.
+
+        The VM is then stopped, unless `keep_running`. If saving fails it runs on. Its open connections may break.
+        """
+        return int(self._call("save", SLOW, vm_id=vm_id, snapshot_id=snapshot_id, keep_running=keep_running))
+
+    def restore(self, vm_id: str, snapshot_id: str, deadline: float) -> Machine:
+        """One more clone of a snapshot. `Conflict` says why if this host can no longer restore it."""
+        return Machine.from_json(self._call("restore", SLOW, vm_id=vm_id, snapshot_id=snapshot_id, deadline=deadline))
+
+    def snapshots(self) -> list[Snapshot]:
+        return [Snapshot.from_json(fields) for fields in self._call("snapshots")]
+
+    def drop_snapshot(self, snapshot_id: str) -> None:
+        """Its clones run on. An unknown id is not an error."""
+        self._call("drop_snapshot", SLOW, snapshot_id=snapshot_id)
+
+    def install_image(self, path: Path) -> str:
+        """Gives the launcher a copy of a squashfs file, and returns its digest."""
+        with open(path, "rb") as file:
+            return str(self._exchange({"call": "install_image"}, SLOW, file.fileno())[0])
+
+    def remove_image(self, digest: str) -> None:
+        """VMs and snapshots that use the image keep it until they go. An unknown digest is not an error."""
+        self._call("remove_image", SLOW, digest=digest)
+
+    def images(self) -> list[str]:
+        """The digests of the installed images."""
+        return list(self._call("images"))
+
+    def _call(self, call: str, timeout: float = QUICK, **arguments: Any) -> Any:
+        return self._exchange({"call": call, **arguments}, timeout)[0]
+
+    def _socket(self, call: str, vm_id: str) -> tuple[Any, socket.socket]:
+        result, descriptor = self._exchange({"call": call, "vm_id": vm_id}, QUICK)
+        if descriptor is None:
+            raise Unavailable("this process has too many open files to take a socket from the launcher")
+        return result, socket.socket(fileno=descriptor)
+
+    def _exchange(self, request: dict[str, Any], timeout: float, attach: int | None = None) -> tuple[Any, int | None]:
+        try:
+            with socket.socket(socket.AF_UNIX) as connection:
+                connection.settimeout(timeout)
+                with short_name(self.socket_path) as name:
+                    connection.connect(name)
+                wire.send(connection, request, attach)
+                reply, descriptor = wire.receive(connection, 64 << 20)
+        except (OSError, ValueError) as error:
+            cause = os.strerror(error.errno) if isinstance(error, OSError) and error.errno else error
+            raise LauncherDown(f"the launcher is not answering ({cause})") from None
+        if "error" in reply:
+            kind = AgentUnreachable if reply["error"] == "agent" else PROBLEMS.get(reply["error"], Unavailable)
+            raise kind(reply["message"])
+        return reply["result"], descriptor
+
+
+def _vsock_handshake(connection: socket.socket, timeout: float) -> None:
+    connection.settimeout(timeout)
+    connection.sendall(b"CONNECT %d\n" % AGENT_PORT)
+    # Firecracker writes its one line at once, and the agent never speaks first.
+    answer = connection.recv(32)
+    if not (answer.startswith(b"OK ") and answer.endswith(b"\n")):
+        raise ConnectionRefusedError
+    connection.settimeout(None)

@@ -1,0 +1,20 @@
+"""Boots a shape once and saves it, so that every later VM of that shape is a restore."""
+
+import contextlib
+import time
+
+from appliance.machines.client import Launcher, LauncherDown, Shape
+from appliance.machines.guest import Guest
+
+BOOT_SECONDS = 300.0
+
+
+def build_template(launcher: Launcher, vm_id: str, shape: Shape) -> None:
+    """Runs in the worker, because it talks to a guest and the launcher never does. The VM sees no task's data."""
+    try:
+        launcher.start(vm_id, shape, time.time() + 2 * BOOT_SECONDS, cold=True)
+        Guest(lambda: launcher.agent(vm_id)).wait_ready(BOOT_SECONDS)
+        launcher.save_template(vm_id)
+    finally:
+        with contextlib.suppress(LauncherDown):
+            launcher.stop(vm_id)
