@@ -1,1 +1,1 @@
-"""The egress proxy. It is handed a source of grants and a sink for events."""
+"""The egress gateway: the only way out of a sandbox. No Django: it is handed a source of grants and a sink."""

@@ -1,1 +1,36 @@
-"""Egress rules and decisions. Pure: no I/O, no Django."""
+"""What a sandbox may reach: the rule grammar, normal forms and the one decision. Pure: no I/O, no Django."""
+
+from appliance.policy.decisions import Decision, Reason, Site, decide
+from appliance.policy.hosts import normalise_host, parse_address
+from appliance.policy.narrowing import Narrowing, parse_narrowing
+from appliance.policy.profiles import MAX_RULES, Profile, compile_profile, parse_network
+from appliance.policy.requests import Request, request_from_event, request_from_url
+from appliance.policy.rules import Rule, parse_rule
+from appliance.policy.secrets import Auth, Binding, bind, check_value, parse_auth
+from appliance.policy.suggestions import narrowest_rule
+
+__all__ = [
+    "MAX_RULES",
+    "Auth",
+    "Binding",
+    "Decision",
+    "Narrowing",
+    "Profile",
+    "Reason",
+    "Request",
+    "Rule",
+    "Site",
+    "bind",
+    "check_value",
+    "compile_profile",
+    "decide",
+    "narrowest_rule",
+    "normalise_host",
+    "parse_address",
+    "parse_auth",
+    "parse_narrowing",
+    "parse_network",
+    "parse_rule",
+    "request_from_event",
+    "request_from_url",
+]

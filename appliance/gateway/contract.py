@@ -1,0 +1,78 @@
+"""What the gateway is given: who may do what, and where events go."""
+
+import secrets
+import socket
+from collections.abc import Collection, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any, Protocol
+
+from appliance.policy import Narrowing, Profile
+
+Event = dict[str, Any]
+
+
+@dataclass(frozen=True)
+class Secret:
+    """`name`, `auth` and `send_to` are those that the value was sealed with."""
+
+    name: str
+    auth: str
+    send_to: Sequence[str]
+    sealed: bytes = field(repr=False)  # empty while the secret has no value
+    placeholder: str = ""  # what the guest has in the secret's variable, if it has one
+
+
+@dataclass(frozen=True)
+class Grant:
+    """What one running VM may do. A VM without a grant has no egress."""
+
+    sandbox: str
+    task: str  # empty unless the sandbox is a task's
+    owner: str  # the `actor` of its events
+    token_id: Any  # the `token` of its events
+    vm_id: str
+    profile_name: str
+    profile: Profile
+    narrowing: Narrowing | None = None
+    secrets: Sequence[Secret] = ()
+    stop_after_denials: int | None = None  # the sandbox is stopped at this many distinct denied destinations
+
+
+@dataclass(frozen=True)
+class Snapshot:
+    generation: int
+    lockdown: bool = False
+    hosts: Mapping[str, str] = field(default_factory=dict)  # normalised name -> address
+    trusted_cas: Sequence[str] = ()  # PEM texts
+    own_ports: Collection[int] = ()
+    grants: Sequence[Grant] = ()
+
+
+class Source(Protocol):
+    """Blocking. One thread calls `generation` and `load`, another `epoch` and `listener`."""
+
+    def generation(self) -> int:
+        """Cheap, and different after any change. While this or `load` raises, everything is denied."""
+
+    def load(self) -> Snapshot: ...
+
+    def epoch(self) -> object:
+        """Different whenever listeners must be fetched again. While it raises, those in hand are kept."""
+
+    def listener(self, vm_id: str) -> socket.socket:
+        """The listening socket on which the VM's connections arrive. The gateway closes it. Retried if it raises."""
+
+
+class Sink(Protocol):
+    """Blocking, and called from one thread."""
+
+    def commit(self, events: list[Event]) -> list[int]:
+        """Stores all of the events durably, or none and raises. Returns their ids, in order."""
+
+    def trip(self, sandbox: str, why: str) -> None:
+        """Stops a sandbox that set off its tripwire; it is already cut off. Retried if it raises."""
+
+
+def new_placeholder() -> str:
+    """A stand-in for one secret in one sandbox."""
+    return f"fumehood-placeholder-{secrets.token_hex(16)}"

@@ -1,0 +1,240 @@
+"""The one decision, which the gateway, `explain` and replay all ask for."""
+
+import enum
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import NamedTuple
+
+from appliance.policy import git, paths
+from appliance.policy.addresses import Kind, Network, classify, meanings, within
+from appliance.policy.hosts import is_address
+from appliance.policy.index import PathTable, RuleSet, first_match
+from appliance.policy.narrowing import Narrowing
+from appliance.policy.profiles import Profile
+from appliance.policy.requests import Request
+from appliance.policy.rules import Rule
+from appliance.policy.secrets import Binding
+
+
+class Reason(enum.StrEnum):
+    """Why a request is denied. The first that applies is given."""
+
+    LOCKDOWN = "lockdown"
+    MALFORMED = "malformed"
+    HOST_MISMATCH = "host_mismatch"
+    SECRET_MISDIRECTED = "secret_misdirected"
+    UNCLEAR_PATH = "unclear_path"
+    DENIED_BY_RULE = "denied_by_rule"
+    NOT_ALLOWED = "not_allowed"
+    FORBIDDEN_ADDRESS = "forbidden_address"
+    LIMIT = "limit"
+    # Never a decision of policy: the gateway cannot read the policy or write the audit trail.
+    UNAVAILABLE = "unavailable"
+
+
+@dataclass(frozen=True)
+class Site:
+    """What holds for every sandbox on this host."""
+
+    lockdown: bool = False
+    hosts: Mapping[str, str] = field(default_factory=dict)  # normalised name -> address
+    own_ports: frozenset[int] = frozenset()
+    own_networks: frozenset[Network] = frozenset()  # see appliance.gateway.resolver.own_networks
+
+
+class Decision(NamedTuple):
+    allowed: bool
+    reason: str = ""  # a Reason's value when denied
+    rule: str = ""  # the canonical text of the rule that matched
+    why: str = ""  # a sentence for people, when denied
+    secret: str = ""  # the name of the secret to send
+    addresses: tuple[str, ...] = ()  # those that may be dialled; none while an allowed name is still to be resolved
+    muted: bool = False
+
+    @property
+    def verdict(self) -> str:
+        return "allowed" if self.allowed else "denied"
+
+
+class _Reading(NamedTuple):
+    """What the rules say of one reading of the path."""
+
+    allow: Rule | None
+    deny: Rule | None
+    secret: str
+
+
+_ANY_SITE = Site()
+_NARROWED = "the network options that this sandbox was created with exclude it"
+
+
+def decide(
+    profile: Profile,
+    request: Request,
+    site: Site = _ANY_SITE,
+    secrets: Sequence[Binding] = (),
+    narrowing: Narrowing | None = None,
+    addresses: Sequence[str] | None = None,
+) -> Decision:
+    """Whether `request` may leave, and with which secret.
+
+    An address, or a name in `site.hosts`, is checked at once. Any other name that the rules allow comes back allowed
+    with no `addresses`: only then may it be resolved, and the answers must be brought back here as `addresses`.
+    """
+    decision = _decide(profile, request, site, secrets, narrowing, addresses)
+    for method in request.overrides:
+        if decision.allowed:
+            other = _decide(profile, request._replace(method=method), site, secrets, narrowing, addresses)
+            if not other.allowed:
+                decision = other._replace(why=f"a header asks for the method {method}, and {other.why}")
+            elif other.secret != decision.secret:
+                decision = decision._replace(secret="")
+    if not decision.allowed and _loose_match(profile.mute, request, request.host, _literal(request)):
+        return decision._replace(muted=True)
+    return decision
+
+
+def refusal(reason: Reason, why: str, rule: Rule | None = None) -> Decision:
+    return Decision(False, reason.value, rule.text if rule else "", why)
+
+
+def _decide(
+    profile: Profile,
+    request: Request,
+    site: Site,
+    secrets: Sequence[Binding],
+    narrowing: Narrowing | None,
+    addresses: Sequence[str] | None,
+) -> Decision:
+    host = request.host
+    if site.lockdown:
+        return refusal(Reason.LOCKDOWN, "the appliance is in lockdown")
+    if request.malformed:
+        return refusal(Reason.MALFORMED, request.malformed)
+    if request.mismatch:
+        return refusal(Reason.HOST_MISMATCH, request.mismatch)
+    for secret in secrets:
+        if secret.name in request.placeholders and not secret.has_host(host):
+            return refusal(Reason.SECRET_MISDIRECTED, f'the secret "{secret.name}" is not for this host')
+
+    readings = paths.readings(request.path)
+    if readings is None:
+        if _path_decides(profile, request, secrets):
+            return refusal(Reason.UNCLEAR_PATH, "the path has a dot segment, a backslash or the like")
+        readings = [()]
+    allow, deny, secret_name = first = _read(profile, request, secrets, readings[0])
+    for reading in readings[1:]:
+        other = _read(profile, request, secrets, reading)
+        if _outcome(other) != _outcome(first):
+            return refusal(Reason.UNCLEAR_PATH, 'the outcome depends on how the server reads "%2F", ";" or "//"')
+        if allow and other.allow and _reach(other.allow) < _reach(allow):
+            allow = other.allow
+    if deny:
+        return refusal(Reason.DENIED_BY_RULE, f'the rule "{deny}" denies it', deny)
+    if not allow:
+        return refusal(Reason.NOT_ALLOWED, "no rule allows it")
+    if narrowing and not narrowing.permits_name(host):
+        return refusal(Reason.NOT_ALLOWED, _NARROWED)
+
+    if host in site.hosts:
+        addresses = (site.hosts[host],)
+    elif is_address(host):
+        addresses = (host,)
+    passed, objection = [], None
+    for address in addresses or ():
+        if against := _check_address(profile, request, site, narrowing, allow, address, readings):
+            objection = objection or against
+        else:
+            passed.append(address)
+    if objection and not passed:
+        return objection
+    if request.limit:
+        return refusal(Reason.LIMIT, request.limit)
+    return Decision(True, "", allow.text, "", secret_name, tuple(passed))
+
+
+def _read(profile: Profile, request: Request, secrets: Sequence[Binding], path: paths.Segments) -> _Reading:
+    scheme, host, port, method = request[:4]
+    verb = git.verb(method, path, request.query)
+    methods = (verb, method) if verb else (method,)
+    chosen, best = "", None
+    for secret in secrets:
+        for table in secret.send_to.at(scheme, host, port):
+            if rule := table.match(methods, path):
+                rank = (-len(rule.path), not rule.exact, -len(rule.host), secret.name)
+                if best is None or rank < best:
+                    chosen, best = secret.name, rank
+    allow = first_match(profile.allow.at(scheme, host, port), methods, path)
+    return _Reading(allow, _loose_match(profile.deny, request, host, path), chosen)
+
+
+def _loose_match(rules: RuleSet, request: Request, host: str, path: paths.Segments) -> Rule | None:
+    tables = rules.at(request.scheme, host, request.port)
+    if not tables:
+        return None
+    folded = paths.fold(path)
+    return first_match(tables, (*git.possible_verbs(folded, request.query), request.method), folded)
+
+
+def _literal(request: Request) -> paths.Segments:
+    return paths.segments(paths.normalise(request.path))
+
+
+def _outcome(reading: _Reading) -> str | None:
+    """None when denied, else the name of the secret."""
+    return reading.secret if reading.allow and not reading.deny else None
+
+
+def _reach(rule: Rule) -> int:
+    """How far into private addresses a rule may lead."""
+    return 2 if rule.exact else 0 if rule.host == "*" else 1
+
+
+def _path_decides(profile: Profile, request: Request, secrets: Sequence[Binding]) -> bool:
+    """Whether another path could get another outcome."""
+    place, methods = request[:3], (request.method,)
+    allows, denies = profile.allow.at(*place), profile.deny.at(*place)
+    if not allows or first_match(denies, methods, ()):
+        return False
+    if not allows[0].match(methods, ()) and any(_reads_paths(table) for table in allows):
+        return True
+    bound = [table for secret in secrets for table in secret.send_to.at(*place)]
+    return any(_reads_paths(table) for table in (*denies, *bound))
+
+
+def _reads_paths(table: PathTable) -> bool:
+    rule = table.match(tuple(git.SERVICES), ())
+    return table.depth > 0 or bool(rule and rule.methods)
+
+
+def _check_address(
+    profile: Profile,
+    request: Request,
+    site: Site,
+    narrowing: Narrowing | None,
+    rule: Rule,
+    address: str,
+    readings: list[paths.Segments],
+) -> Decision | None:
+    """The objection to dialling `address`, if there is one. It does not tell the guest the address."""
+    if profile.deny.has_addresses:
+        for meaning in {address, *map(str, meanings(address))}:
+            for reading in readings:
+                if deny := _loose_match(profile.deny, request, meaning, reading):
+                    return refusal(Reason.DENIED_BY_RULE, "a rule denies its address", deny)
+    if narrowing and not narrowing.permits_address(request.host, address):
+        return refusal(Reason.NOT_ALLOWED, _NARROWED)
+    kind = classify(address, site.own_networks)
+    if kind is Kind.NEVER:
+        why = "its address is link-local, multicast or unspecified, which no rule can allow"
+    elif kind is Kind.OWN and request.port in site.own_ports:
+        why = "that port belongs to the appliance itself"
+    elif kind is Kind.OWN and not (rule.exact and request.host in site.hosts and not is_address(request.host)):
+        why = "its address is the appliance's own, which needs a name in the hosts table and a rule with that name"
+    elif kind is Kind.PRIVATE and not (rule.exact or (rule.host != "*" and within(address, profile.networks))):
+        why = (
+            "its address is private, which needs a rule with its exact name, or a *.domain rule and a range in networks"
+        )
+    else:
+        return None
+    return refusal(Reason.FORBIDDEN_ADDRESS, why, rule)

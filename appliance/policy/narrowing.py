@@ -1,0 +1,75 @@
+"""Limits that a sandbox's owner adds to its profile. They can only take away."""
+
+from collections.abc import Iterable
+from dataclasses import dataclass
+
+from appliance.errors import Fault, Invalid
+from appliance.policy.addresses import Network, touches, within
+from appliance.policy.hosts import is_address, patterns, quoted
+from appliance.policy.profiles import parse_network
+from appliance.policy.rules import parse_host_pattern
+
+MAX_ENTRIES = 1000
+
+
+@dataclass(frozen=True)
+class Places:
+    hosts: frozenset[str] = frozenset()
+    networks: tuple[Network, ...] = ()
+
+    def names(self, host: str) -> bool:
+        return not self.hosts.isdisjoint(patterns(host))
+
+
+@dataclass(frozen=True)
+class Narrowing:
+    """Nothing in `deny` passes. With `closed`, only what is in `allow` does."""
+
+    allow: Places
+    deny: Places
+    closed: bool
+
+    def permits_name(self, host: str) -> bool:
+        """False if the name alone settles it, so that it need not be resolved."""
+        if self.deny.names(host):
+            return False
+        return not self.closed or self.allow.names(host) or bool(self.allow.networks)
+
+    def permits_address(self, host: str, address: str) -> bool:
+        if touches(address, self.deny.networks):
+            return False
+        return not self.closed or self.allow.names(host) or within(address, self.allow.networks)
+
+
+def parse_narrowing(allow: Iterable[str] = (), deny: Iterable[str] = (), deny_all: bool = False) -> Narrowing | None:
+    """Entries are host names, `*.domain`, `*`, addresses and ranges. None if they restrict nothing.
+
+    With any `allow` entry, with `deny_all`, or with `*` or `0.0.0.0/0` in `deny`, only what `allow` lists passes.
+    Any other `deny` entry beats `allow`. Faults have fields like `allow[0]`.
+    """
+    allowed, denied = _places(list(allow), "allow"), _places(list(deny), "deny")
+    closed = deny_all or allowed != Places() or "*" in denied.hosts
+    denied = Places(denied.hosts - {"*"}, denied.networks)
+    return Narrowing(allowed, denied, closed) if closed or denied != Places() else None
+
+
+def _places(entries: list[str], field: str) -> Places:
+    if len(entries) > MAX_ENTRIES:
+        raise Invalid(f"{field} has at most {MAX_ENTRIES:,} entries", field=field)
+    hosts, networks, faults = set(), [], []
+    for position, entry in enumerate(entries):
+        try:
+            if "://" in entry:
+                raise Invalid(f"{quoted(entry)} is a URL; give a host name, an address or a range")
+            host = "" if "/" in entry else parse_host_pattern(entry.strip())
+            if host and not is_address(host):
+                hosts.add(host)
+            elif str(network := parse_network(host or entry)) == "0.0.0.0/0":
+                hosts.add("*")  # Clients use this range to mean all traffic, IPv6 included.
+            else:
+                networks.append(network)
+        except Invalid as error:
+            faults.append(Fault(str(error), f"{field}[{position}]"))
+    if faults:
+        raise Invalid(faults=faults)
+    return Places(frozenset(hosts), tuple(networks))

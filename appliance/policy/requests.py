@@ -1,0 +1,76 @@
+"""A request as policy sees it, made from the wire, from a URL or from a recorded event."""
+
+from collections.abc import Mapping
+from typing import Any, NamedTuple
+
+from appliance.errors import Invalid
+from appliance.policy import git, paths
+from appliance.policy.hosts import DEFAULT_PORTS, normalise_host, quoted, split_authority
+from appliance.policy.rules import SCHEMES, parse_method
+
+
+class Request(NamedTuple):
+    """A tunnel has the scheme `tcp`, and no method or path."""
+
+    scheme: str
+    host: str  # normalised
+    port: int
+    method: str = ""
+    path: str = ""  # as it came, with escapes, without the query
+    query: str = ""
+    # What only the gateway can know:
+    malformed: str = ""  # why the request cannot be understood
+    mismatch: str = ""  # how its Host, its URL or the SNI differs from `host`
+    placeholders: tuple[str, ...] = ()  # the secrets whose placeholders are in its headers
+    overrides: tuple[str, ...] = ()  # methods that its headers ask the server to act on instead
+    limit: str = ""  # the limit that it exceeds
+
+    @property
+    def git(self) -> str:
+        """GIT-FETCH or GIT-PUSH, if this is one of git's requests."""
+        if "git-" not in self.query and "git-" not in self.path:
+            return ""
+        return git.verb(self.method, paths.segments(paths.normalise(self.path)), self.query)
+
+
+def request_from_url(url: str, method: str = "GET") -> Request:
+    """The request that a client would make. Without a scheme the URL is https; raises Invalid if it is no URL.
+
+    With GIT-FETCH or GIT-PUSH, `url` is a repository's, and the request is the first that git makes.
+    """
+    url = url.strip()
+    scheme, found, rest = url.partition("://")
+    scheme, rest = (scheme.lower(), rest) if found and "/" not in scheme else ("https", url)
+    scheme = {"ws": "http", "wss": "https"}.get(scheme, scheme)
+    if scheme not in SCHEMES:
+        raise Invalid(f"the scheme must be https, http or tcp, not {quoted(scheme)}", field="url")
+    rest, _, query = rest.partition("#")[0].partition("?")
+    place, _, tail = rest.partition("/")
+    try:
+        name, port = split_authority(place)
+        host = normalise_host(name)
+    except Invalid as error:
+        raise Invalid(str(error), field="url") from None
+    if scheme == "tcp":
+        if port is None or tail or query:
+            raise Invalid("a tunnel has a host, a port and no path, like tcp://db.corp.example:5432", field="url")
+        return Request(scheme, host, port)
+    try:
+        method = parse_method(method.strip() or "GET")
+    except Invalid as error:
+        raise Invalid(str(error), field="method") from None
+    path = paths.escape(f"/{tail}")
+    if method in git.SERVICES:
+        method, path, query = "GET", f"{path.rstrip('/')}/info/refs", f"service={git.SERVICES[method]}"
+    return Request(scheme, host, port or DEFAULT_PORTS[scheme], method, path, paths.escape(query))
+
+
+def request_from_event(event: Mapping[str, Any]) -> Request:
+    """The request that an `egress.request` event records, from its scheme, host, port, method, path and detail.
+
+    Events keep no query values, so the gateway notes git's requests in `detail["git"]`.
+    """
+    method, verb = event.get("method") or "", (event.get("detail") or {}).get("git")
+    query = f"service={git.SERVICES[verb]}" if verb in git.SERVICES and method == "GET" else ""
+    scheme, host, port = event.get("scheme") or "tcp", event.get("host") or "", event.get("port") or 0
+    return Request(scheme, host, port, method, event.get("path") or "", query)
