@@ -1,25 +1,32 @@
-"""Appends events to the hash chain. Every request through the gateway comes by here twice, so there is no ORM."""
+"""Writes and reads events as they are stored. Each request through the gateway adds two, so there is no ORM here."""
 
 import json
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from datetime import UTC, datetime
 from operator import itemgetter
 from typing import Any
 
-from django.db import connection, transaction
+from django.db import OperationalError, connection, transaction
 
 from appliance.audit import form
 
 LONGEST_TEXT = 8192
+CHUNK = 2000
 
 _DEFAULTS: dict[str, Any] = {
     **dict.fromkeys(form.TEXTS + form.DOCUMENTS, ""),
-    "severity": "info", "port": 0, "request": 0, "count": 1, "muted": False,
+    "severity": "info",
+    "port": 0,
+    "request": 0,
+    "count": 1,
+    "muted": False,
 }
 _texts = itemgetter(*form.TEXTS)
 _SEPARATORS = len(form.TEXTS) - 1
 _NAMES = ", ".join(f'"{name}"' for name in (*form.COLUMNS, "hash"))
 _INSERT = f"INSERT INTO audit_event ({_NAMES}) VALUES ({', '.join(['%s'] * (len(form.COLUMNS) + 1))})"
+# The driver converts a bare column by its declared type, and it is the stored value that was hashed.
+_STORED = _NAMES.replace('"time"', 'COALESCE("time", NULL)').replace('"muted"', 'COALESCE("muted", NULL)')
 
 
 def record(kind: str, **fields: Any) -> int:
@@ -35,7 +42,7 @@ def append(events: Iterable[Mapping[str, Any]], now: datetime | None = None) -> 
     with transaction.atomic(savepoint=False), connection.cursor() as cursor:
         last, previous = _head(cursor)
         time = stored_time(now or datetime.now(UTC))
-        rows = []
+        batch = []
         for id, given in enumerate(events, last + 1):
             event = {**_DEFAULTS, **given}
             try:
@@ -59,15 +66,42 @@ def append(events: Iterable[Mapping[str, Any]], now: datetime | None = None) -> 
                 1 if event["muted"] else 0,
             )
             previous = form.link(previous, numbers, f"{time}\0{text}\0{query}\0{secrets}\0{detail}")
-            rows.append((*numbers, time, *texts, query, secrets, detail, previous))
-        cursor.executemany(_INSERT, rows)
-    return list(range(last + 1, last + 1 + len(rows)))
+            batch.append((*numbers, time, *texts, query, secrets, detail, previous))
+        cursor.executemany(_INSERT, batch)
+    return list(range(last + 1, last + 1 + len(batch)))
 
 
 def head() -> int:
     """The id of the newest event, or 0."""
     with connection.cursor() as cursor:
         return _head(cursor)[0]
+
+
+def rows(after: int, through: int) -> Iterator[form.Row]:
+    """The stored events in a range of ids. Each chunk is a query of its own, since a long read makes the WAL grow."""
+    while chunk := _select("id > %s AND id <= %s ORDER BY id LIMIT %s", [after, through, CHUNK]):
+        yield from chunk
+        after = chunk[-1][0]
+
+
+def rows_of(ids: list[int]) -> list[form.Row]:
+    return _select(f"id IN ({', '.join(['%s'] * len(ids))}) ORDER BY id", ids) if ids else []
+
+
+def _select(condition: str, values: list[int]) -> list[form.Row]:
+    query = f"SELECT {_STORED} FROM audit_event WHERE {condition}"
+    with connection.cursor() as cursor:
+        try:
+            cursor.execute(query, values)
+            return cursor.fetchall()
+        except OperationalError:
+            # Bytes that are not UTF-8 were written past us. Read them anyway, so that `verify` can name the event.
+            connection.connection.text_factory = lambda raw: raw.decode(errors="surrogateescape")
+            try:
+                cursor.execute(query, values)
+                return cursor.fetchall()
+            finally:
+                connection.connection.text_factory = str
 
 
 def stored_time(moment: datetime) -> str:

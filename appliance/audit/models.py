@@ -80,14 +80,22 @@ class Event(models.Model):
         return form.url(self.scheme, self.host, self.port, self.path)
 
 
+class Span(models.Model):
+    """The times within which one block of ids lies. It turns times into ids, even where the clock was stepped."""
+
+    SIZE = 1024
+
+    block = models.BigIntegerField(primary_key=True)
+    first = models.DateTimeField()
+    last = models.DateTimeField()
+
+
 class Hour(models.Model):
-    """The requests of one hour, and the ids between which all of its events lie, even if the clock was stepped."""
+    """The requests of one hour."""
 
     start = models.DateTimeField(primary_key=True)
-    first_id = models.BigIntegerField()
-    last_id = models.BigIntegerField()
-    allowed = models.BigIntegerField(default=0)
-    denied = models.BigIntegerField(default=0)
+    allowed = models.BigIntegerField()
+    denied = models.BigIntegerField()
 
 
 class Traffic(models.Model):

@@ -42,10 +42,16 @@ class Migration(migrations.Migration):
             name="Hour",
             fields=[
                 ("start", models.DateTimeField(primary_key=True, serialize=False)),
-                ("first_id", models.BigIntegerField()),
-                ("last_id", models.BigIntegerField()),
-                ("allowed", models.BigIntegerField(default=0)),
-                ("denied", models.BigIntegerField(default=0)),
+                ("allowed", models.BigIntegerField()),
+                ("denied", models.BigIntegerField()),
+            ],
+        ),
+        migrations.CreateModel(
+            name="Span",
+            fields=[
+                ("block", models.BigIntegerField(primary_key=True, serialize=False)),
+                ("first", models.DateTimeField()),
+                ("last", models.DateTimeField()),
             ],
         ),
         migrations.CreateModel(

@@ -1,0 +1,106 @@
+"""The gateway's part: it alone holds the key, and signs only what it has verified."""
+
+import gzip
+import logging
+import zlib
+from dataclasses import asdict
+from datetime import UTC, datetime, timedelta
+
+from cryptography.hazmat.primitives.asymmetric.ed25519 import Ed25519PrivateKey
+
+from appliance.audit import chain, retention, signatures
+from appliance.audit.signatures import ANCHOR, CHECKPOINT, Ledger, Signed
+from appliance.audit.walk import Broken, Walk, follow_export
+from appliance.layout import Layout
+
+log = logging.getLogger(__name__)
+
+# The log keeps a checkpoint this often. That is how closely a rewrite is placed, and where retention can cut.
+LOG_EVENTS = 1000
+LOG_INTERVAL = timedelta(minutes=10)
+# A backlog is signed in steps, and one tick ends even if it is long.
+STEP = 10_000
+STEPS_PER_TICK = 50
+
+
+class Signer:
+    def __init__(self, layout: Layout, private_key: Ed25519PrivateKey) -> None:
+        self.layout = layout
+        self.ledger = Ledger(layout.checkpoints)
+        self.key = private_key
+        self.logged = max(self.ledger.log(), key=lambda signed: signed.id, default=None)
+        self.refused_archive: tuple[str, int] | None = None
+
+    def tick(self, now: datetime | None = None) -> None:
+        """Sign the newest event if the chain holds since the last checkpoint; then anchor an archive if one is due."""
+        try:
+            for _ in range(STEPS_PER_TICK):
+                if self._sign(now) < STEP:
+                    break
+        except Broken as broken:
+            self._raise_alarm(broken)
+            return
+        self.ledger.broken_file.unlink(missing_ok=True)
+        self._anchor(now or datetime.now(UTC))
+
+    def _sign(self, now: datetime | None) -> int:
+        head = self.ledger.head()
+        walk = Walk(self.key.public_key())
+        walk.begin_after(head, CHECKPOINT)
+        if head and head.id > self.ledger.start() and [row[-1] for row in chain.rows_of([head.id])] != [walk.hash]:
+            raise Broken(head.id, f"event {head.id}, which was signed at {head.time}, was removed or replaced")
+        newest = chain.head()
+        for row in chain.rows(walk.id, newest):
+            walk.step(row)
+            if walk.id - walk.start == STEP:
+                break
+        now = now or datetime.now(UTC)
+        if walk.id > walk.start:
+            head = Signed.make(self.key, CHECKPOINT, walk.id, walk.hash, now)
+            signatures.write(self.ledger.head_file, asdict(head))
+        if head and self._is_due_in_log(head, now):
+            self.ledger.add_to_log(head)
+            self.logged = head
+        return walk.id - walk.start
+
+    def _is_due_in_log(self, head: Signed, now: datetime) -> bool:
+        if self.logged is None:
+            return True
+        events = head.id - self.logged.id
+        return events >= LOG_EVENTS or (events > 0 and abs(now - self.logged.moment) >= LOG_INTERVAL)
+
+    def _raise_alarm(self, broken: Broken) -> None:
+        if not self.ledger.broken():
+            log.error("the audit chain is broken, and nothing more is signed: %s", broken)
+            signatures.write(self.ledger.broken_file, {"id": broken.id, "why": str(broken)})
+            chain.record("audit.broken", severity="alert", actor="system", detail={"id": broken.id, "why": str(broken)})
+
+    def _anchor(self, now: datetime) -> None:
+        """Let the trail begin later, if the worker has archived its start.
+
+        Whoever can write the database can also write the retention setting and the events' times. So the age comes
+        from a checkpoint that this key signed, against a floor that is set on the host, and the archive must verify.
+        """
+        start = self.ledger.start()
+        archive = retention.archive_path(self.layout, start + 1)
+        try:
+            attempt = (archive.name, archive.stat().st_mtime_ns)
+        except FileNotFoundError:
+            return
+        if attempt == self.refused_archive:
+            return
+        walk = Walk(self.key.public_key())
+        try:
+            with gzip.open(archive) as file:
+                follow_export(walk, file)  # type: ignore[arg-type]
+            if walk.start != start:
+                raise Broken(start + 1, "it does not begin where the trail does")
+            if not walk.signed_at or datetime.fromisoformat(walk.signed_at) > retention.cutoff(now):
+                raise Broken(start + 1, "its events are too young to retire")
+        except (Broken, OSError, EOFError, zlib.error) as error:
+            self.refused_archive = attempt
+            log.error("%s gets no anchor: %s", archive, error)
+            detail = {"archive": archive.name, "why": str(error)}
+            chain.record("audit.anchor_refused", severity="alert", actor="system", detail=detail)
+            return
+        signatures.write(self.ledger.anchor_file, asdict(Signed.make(self.key, ANCHOR, walk.id, walk.hash, now)))

@@ -1,0 +1,109 @@
+"""Streams events as JSON Lines or CSV, in constant memory."""
+
+import csv
+import io
+import json
+import time
+from collections.abc import Iterable, Iterator
+from dataclasses import asdict
+from itertools import islice
+from typing import Any
+
+from appliance.audit import chain, form, search, verification
+from appliance.audit.search import Filters
+from appliance.audit.signatures import Ledger, Signed
+from appliance.errors import Invalid
+from appliance.logs import printable
+from appliance.store import bells
+
+FORMATS = {"jsonl": "application/x-ndjson", "csv": "text/csv; charset=utf-8"}
+SIGNATURE_WAIT = 10.0
+_LINES_PER_PIECE = 500
+
+_json = json.JSONEncoder(separators=(",", ":"), check_circular=False).encode
+
+
+def stream(filters: Filters, format: str) -> Iterator[bytes]:
+    """The events that pass `filters`, oldest first. JSON Lines with no filter carries the signatures too."""
+    if format not in FORMATS:
+        raise Invalid(f'"{format[:40]}" is not a format; use jsonl or csv', field="format")
+    if format == "csv":
+        return pieces(_csv_lines(map(form.to_document, _matching(filters))))
+    if filters == Filters():
+        return pieces(_whole())
+    return pieces(_json(form.to_document(row)) + "\n" for row in _matching(filters))
+
+
+def pieces(lines: Iterator[str]) -> Iterator[bytes]:
+    while piece := "".join(islice(lines, _LINES_PER_PIECE)):
+        yield piece.encode()
+
+
+def signed_lines(ledger: Ledger, anchor: Signed | None, head: Signed | None, through: int) -> Iterator[str]:
+    """Each line is an event. The first also has `anchor` and `head`, and some later ones have a `checkpoint`."""
+    after = anchor.id if anchor else 0
+    checkpoints = ledger.checkpoints(after, head)
+    due = next(checkpoints, None)
+    opening = {name: asdict(signed) for name, signed in (("anchor", anchor), ("head", head)) if signed}
+    for row in chain.rows(after, through):
+        event = form.to_document(row)
+        if opening:
+            event.update(opening)
+            opening = {}
+        while due and due.id <= row[0]:
+            event["checkpoint"] = asdict(due)
+            due = next(checkpoints, None)
+        yield _json(event) + "\n"
+
+
+def _whole() -> Iterator[str]:
+    """Ends at a checkpoint, and so waits for the one that covers the newest event."""
+    ledger, newest = verification.ledger(), chain.head()
+    deadline = time.monotonic() + SIGNATURE_WAIT
+    bells.ring("checkpoint", "gateway")
+    while ((head := ledger.head()) is None or head.id < newest) and time.monotonic() < deadline:
+        if not newest or ledger.broken():
+            break
+        time.sleep(0.05)
+    yield from signed_lines(ledger, ledger.anchor(), head, max(newest, head.id if head else 0))
+
+
+def _matching(filters: Filters) -> Iterator[form.Row]:
+    after, before = 0, chain.head() + 1
+    while ids := search.ids(filters, after=after, before=before, limit=_LINES_PER_PIECE, oldest_first=True):
+        yield from chain.rows_of(ids)
+        after = ids[-1]
+
+
+def _csv_lines(events: Iterable[dict[str, Any]]) -> Iterator[str]:
+    buffer = io.StringIO()
+    writer = csv.writer(buffer)
+    yield ",".join(form.FIELDS) + "\r\n"
+    for event in events:
+        writer.writerow([cell(value) for value in event.values()])
+        yield buffer.getvalue()
+        buffer.seek(0)
+        buffer.truncate()
+
+
+def cell(value: Any) -> Any:
+    """`value` as a spreadsheet will show it and not run it."""
+    if isinstance(value, list):
+        value = " ".join(map(str, value))
+    elif isinstance(value, dict):
+        value = _json(value) if value else ""
+    elif isinstance(value, bool):
+        return "true" if value else "false"
+    if not (isinstance(value, str) and value):
+        return value
+    text = printable(value)
+    if ";" in text:  # Where the semicolon is the separator, each part opens as a cell of its own.
+        return ";".join(map(_defused, text.split(";")))
+    return _defused(text)
+
+
+def _defused(text: str) -> str:
+    return "'" + text if text.lstrip(' "').startswith(_FORMULA_STARTS) else text
+
+
+_FORMULA_STARTS = (*"=+-@", *"\uff1d\uff0b\uff0d\uff20")  # Some spreadsheets take the full-width forms too.

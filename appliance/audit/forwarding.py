@@ -1,0 +1,89 @@
+"""Sends the trail to a SIEM from a stored cursor, which moves only once the receiver has taken a batch."""
+
+import logging
+import time
+from dataclasses import asdict, dataclass, replace
+from datetime import UTC, datetime
+from itertools import islice
+from typing import Any
+
+from django.db import transaction
+
+from appliance.audit import chain, form, syslog, verification
+from appliance.store.models import Setting
+
+log = logging.getLogger(__name__)
+
+SCHEMA: dict[str, Any] = {
+    "type": "object",
+    "description": "Where events are forwarded by syslog. Empty: nowhere.",
+    "additionalProperties": False,
+    "properties": {
+        "host": {"type": "string", "minLength": 1, "maxLength": 253, "pattern": "^[A-Za-z0-9_.:-]+$"},
+        "port": {"type": "integer", "minimum": 1, "maximum": 65535, "description": "6514 with TLS, else 514."},
+        "tls": {"type": "boolean", "default": True},
+        "ca": {
+            "type": "string",
+            "maxLength": 65536,
+            "description": "PEM text, trusted in place of the system's roots.",
+        },
+    },
+    "dependentRequired": {"port": ["host"], "tls": ["host"], "ca": ["host"]},
+}
+BATCH = 2000
+SECONDS_PER_CALL = 5
+_STATE = "siem.state"
+
+
+@dataclass(frozen=True)
+class Status:
+    sent_through: int = 0
+    error: str = ""
+    since: str = ""  # When the last batch went, or when the error began.
+
+
+def destination() -> syslog.Destination | None:
+    setting = Setting.read("siem") or {}
+    if not setting.get("host"):
+        return None
+    tls = bool(setting.get("tls", True))
+    return syslog.Destination(
+        setting["host"], setting.get("port") or (6514 if tls else 514), tls, setting.get("ca", "")
+    )
+
+
+def status() -> Status:
+    return Status(**Setting.read(_STATE, {}))
+
+
+def backlog() -> int:
+    """How many events the SIEM has yet to get."""
+    return max(chain.head() - max(status().sent_through, verification.ledger().start()), 0) if destination() else 0
+
+
+def forward() -> int:
+    """Send what is new, for a few seconds at most, and return how many. A failure is kept in `status`."""
+    sent, deadline = 0, time.monotonic() + SECONDS_PER_CALL
+    newest = chain.head()
+    while (receiver := destination()) and time.monotonic() < deadline:
+        state = status()
+        rows = list(islice(chain.rows(max(state.sent_through, verification.ledger().start()), newest), BATCH))
+        if not rows:
+            break
+        now = datetime.now(UTC).isoformat(timespec="seconds")
+        try:
+            syslog.deliver(receiver, b"".join(syslog.frame(form.to_document(row)) for row in rows))
+        except (OSError, ValueError) as error:
+            why = f"{receiver.host}:{receiver.port}: {getattr(error, 'strerror', None) or error}"
+            if why != state.error:
+                log.warning("cannot forward events to %s", why)
+                _remember(replace(state, error=why, since=state.since if state.error else now))
+            break
+        _remember(Status(rows[-1][0], "", now))
+        sent += len(rows)
+    return sent
+
+
+def _remember(state: Status) -> None:
+    with transaction.atomic():
+        Setting.write(_STATE, asdict(state))

@@ -1,0 +1,161 @@
+"""Finds events. Every query runs along one index in the order of ids, so that a page costs the same at any size."""
+
+from collections.abc import Iterator, Mapping
+from contextlib import suppress
+from dataclasses import dataclass, fields
+from datetime import datetime
+from typing import Any
+
+import idna
+from django.db.models import Max, Min, Q, QuerySet
+
+from appliance.audit import form, tallies, times, verification
+from appliance.audit.models import EGRESS_KINDS, INDEXED, Event, Span
+from appliance.errors import Invalid, nearest
+
+VERDICTS = ("allowed", "denied")
+LARGEST_ID = 2**63 - 1
+_LONGEST_VALUE = 300
+
+
+@dataclass(frozen=True)
+class Filters:
+    """All that are set must hold. `agent` is any actor, and `kind` is `task.ended`, or `task` for all of its kinds."""
+
+    since: datetime | None = None
+    until: datetime | None = None
+    agent: str = ""
+    task: str = ""
+    sandbox: str = ""
+    host: str = ""
+    secret: str = ""
+    verdict: str = ""
+    kind: str = ""
+    severity: str = ""
+    profile: str = ""  # The requests that were decided under it.
+    subject: str = ""
+
+    @classmethod
+    def parse(cls, given: Mapping[str, Any]) -> "Filters":
+        """From a query string or a form. Empty values, and keys that are no filter, are passed over."""
+        values: dict[str, Any] = {}
+        for name in NAMES:
+            text = str(given.get(name) or "").strip()
+            if len(text) > _LONGEST_VALUE or not text.isprintable():
+                raise Invalid(f"{name} must be at most {_LONGEST_VALUE} printable characters", field=name)
+            if text:
+                values[name] = _value(name, text)
+        if "since" in values and "until" in values and values["since"] > values["until"]:
+            raise Invalid("since is later than until", field="since")
+        return cls(**values)
+
+
+NAMES = tuple(field.name for field in fields(Filters))
+
+
+def _value(name: str, text: str) -> Any:
+    if name in ("since", "until"):
+        return times.parse(text, name, end_of_day=name == "until")
+    if name == "host":
+        return _host(text)
+    if name in ("verdict", "severity", "kind", "task", "sandbox"):
+        text = text.lower()
+    choices = {"verdict": VERDICTS, "severity": form.SEVERITIES}.get(name)
+    if choices and text not in choices:
+        raise Invalid(f'{name} is one of {", ".join(choices)}, not "{text}"{nearest(text, choices)}', field=name)
+    return text.removesuffix("*").removesuffix(".") if name == "kind" else text
+
+
+def _host(text: str) -> str:
+    """As the gateway records it. What cannot be a host is looked for as it is, since a guest may have asked for it."""
+    if "*" in text or "/" in text:
+        raise Invalid(f'host takes one name or address, such as git.corp.example, not "{text}"', field="host")
+    text = text.lower().removesuffix(".").strip("[]")
+    with suppress(UnicodeError):
+        return text if text.isascii() else idna.encode(text, uts46=True).decode()
+    return text
+
+
+def events(
+    filters: Filters, *, after: int = 0, before: int | None = None, limit: int = 100, oldest_first: bool = False
+) -> list[Event]:
+    """At most `limit` events with ids between `after` and `before`: the newest ones, or else the oldest."""
+    found = ids(filters, after=after, before=before, limit=limit, oldest_first=oldest_first)
+    return list(Event.objects.filter(id__in=found).order_by("id" if oldest_first else "-id"))
+
+
+def ids(
+    filters: Filters, *, after: int = 0, before: int | None = None, limit: int = 100, oldest_first: bool = False
+) -> list[int]:
+    found: list[int] = []
+    for query in queries(filters, after, before):
+        found += query.order_by("id" if oldest_first else "-id").values_list("id", flat=True)[:limit]
+    return sorted(found, reverse=not oldest_first)[:limit]
+
+
+def queries(filters: Filters, after: int = 0, before: int | None = None) -> list[QuerySet[Event]]:
+    """Disjoint queries that together give the events, each along one run of one index."""
+    query = Event.objects.filter(_id_range(filters, after, before))
+    if filters.since:
+        query = query.filter(time__gte=filters.since)
+    if filters.until:
+        query = query.filter(time__lt=filters.until)
+    if filters.task:
+        query = query.filter(task=filters.task)
+    if filters.profile:
+        query = query.exclude(verdict="")
+    wanted = _wanted(filters)
+    leader = next((column for column in INDEXED if column in wanted and _is_indexed(column, wanted[column])), None)
+    query = query.filter(**{f"{column}__in": values for column, values in wanted.items() if column != leader})
+    if leader is None:
+        return [query]
+    return [query.filter(INDEXED[leader], **{leader: value}) for value in wanted[leader]]
+
+
+def _wanted(filters: Filters) -> dict[str, list[str]]:
+    """For each filtered column, the stored values that pass."""
+    exact = {name: getattr(filters, name) for name in ("subject", "host", "severity", "verdict", "profile")}
+    exact.update(sandbox=filters.sandbox or filters.task, actor=filters.agent)
+    wanted = {column: [value] for column, value in exact.items() if value}
+    if filters.secret:
+        wanted["secrets"] = [form.encode(names) for names in _distinct("secrets") if filters.secret in names]
+    if "." in filters.kind:
+        wanted["kind"] = [filters.kind]
+    elif filters.kind:
+        wanted["kind"] = [kind for kind in kinds() if kind.partition(".")[0] == filters.kind]
+    return wanted
+
+
+def _is_indexed(column: str, values: list[str]) -> bool:
+    """The commonest values are left out of the indexes: any stretch of the table is full of them."""
+    common = {"kind": EGRESS_KINDS, "severity": ("info",), "verdict": ("allowed",)}.get(column, ())
+    return not any(value in common for value in values)
+
+
+def kinds() -> list[str]:
+    """The kinds that occur in the trail."""
+    return sorted({*_distinct("kind"), *EGRESS_KINDS})
+
+
+def _distinct(column: str) -> Iterator[Any]:
+    """Skips from each value to the next along the index, where DISTINCT would read all of it."""
+    values = Event.objects.order_by(column).values_list(column, flat=True)
+    last: Any = ""
+    # The bound comes first, since of two lower bounds the planner seeks to the first.
+    while (value := values.filter(**{f"{column}__gt": last}).filter(INDEXED[column]).first()) and value != last:
+        yield (last := value)
+
+
+def _id_range(filters: Filters, after: int, before: int | None) -> Q:
+    after = max(after, verification.ledger().start())  # What lies under the anchor is vouched for by its archive only.
+    before = LARGEST_ID if before is None else before
+    if filters.since or filters.until:
+        tallies.try_to_catch_up()
+        tallied = tallies.position()
+        if filters.since:
+            first = Span.objects.filter(last__gte=filters.since).aggregate(block=Min("block"))["block"]
+            after = max(after, tallied if first is None else first * Span.SIZE - 1)
+        if filters.until and not Event.objects.filter(id__gt=tallied, time__lt=filters.until).exists():
+            last = Span.objects.filter(first__lt=filters.until).aggregate(block=Max("block"))["block"]
+            before = min(before, 0 if last is None else (last + 1) * Span.SIZE)
+    return Q(id__gt=min(after, LARGEST_ID), id__lt=min(before, LARGEST_ID))

@@ -1,0 +1,157 @@
+"""Signed statements about the chain, and the files that hold them. Only the gateway can write those files."""
+
+import json
+import os
+from collections.abc import Iterator
+from dataclasses import asdict, dataclass, replace
+from datetime import UTC, datetime
+from pathlib import Path
+from typing import Any
+
+from cryptography.exceptions import InvalidSignature, UnsupportedAlgorithm
+from cryptography.hazmat.primitives.asymmetric.ed25519 import Ed25519PrivateKey, Ed25519PublicKey
+from cryptography.hazmat.primitives.serialization import load_pem_public_key
+
+from appliance.audit import form
+from appliance.errors import Invalid
+
+CHECKPOINT = "checkpoint"  # "At this time, event `id` had this hash."
+ANCHOR = "anchor"  # "The events up to `id` were archived, and the trail now begins after it."
+
+
+@dataclass(frozen=True)
+class Signed:
+    type: str
+    id: int
+    hash: str
+    time: str
+    signature: str = ""
+    version: int = form.VERSION
+
+    @classmethod
+    def make(cls, key: Ed25519PrivateKey, type: str, id: int, hash: bytes, now: datetime) -> "Signed":
+        unsigned = cls(type, id, hash.hex(), f"{now.astimezone(UTC):%Y-%m-%dT%H:%M:%SZ}")
+        return replace(unsigned, signature=key.sign(unsigned.message()).hex())
+
+    @classmethod
+    def parse(cls, document: Any) -> "Signed":
+        """Raises ValueError unless `document` has the shape of one. It may still be forged."""
+        try:
+            signed = cls(**document)
+            if type(signed.id) is not int or len(bytes.fromhex(signed.hash)) != 32 or signed.moment.tzinfo is None:
+                raise ValueError("not a signed statement")
+        except TypeError:
+            raise ValueError("not a signed statement") from None
+        return signed
+
+    @property
+    def moment(self) -> datetime:
+        return datetime.fromisoformat(self.time)
+
+    def message(self) -> bytes:
+        return f"fumehood-{self.type}-{self.version} {self.id} {self.hash} {self.time}".encode()
+
+    def is_genuine(self, key: Ed25519PublicKey | None, type: str) -> bool:
+        if key is None or self.type != type:
+            return False
+        try:
+            key.verify(bytes.fromhex(self.signature), self.message())
+        except (InvalidSignature, ValueError, TypeError):
+            return False
+        return True
+
+
+def public_key(pem: bytes) -> Ed25519PublicKey:
+    try:
+        key = load_pem_public_key(pem)
+    except (ValueError, UnsupportedAlgorithm):
+        key = None
+    if not isinstance(key, Ed25519PublicKey):
+        raise Invalid("the key is not an Ed25519 public key in PEM form; `fumehood audit key` prints the right one")
+    return key
+
+
+class Ledger:
+    """The checkpoints folder: the newest checkpoint, a thinned-out log of older ones, and the anchor."""
+
+    def __init__(self, folder: Path) -> None:
+        self.head_file = folder / "head.json"
+        self.anchor_file = folder / "anchor.json"
+        self.log_file = folder / "log.jsonl"
+        self.broken_file = folder / "broken.json"
+
+    def head(self) -> Signed | None:
+        return _read(self.head_file) or max(self.log(), key=lambda signed: signed.id, default=None)
+
+    def anchor(self) -> Signed | None:
+        return _read(self.anchor_file)
+
+    def start(self) -> int:
+        """The id after which the trail begins."""
+        anchor = self.anchor()
+        return anchor.id if anchor else 0
+
+    def log(self) -> Iterator[Signed]:
+        try:
+            lines = self.log_file.open("rb")
+        except FileNotFoundError:
+            return
+        with lines:
+            for line in lines:
+                try:
+                    yield Signed.parse(json.loads(line))
+                except ValueError:  # Cut short by a crash. A later checkpoint covers the same events.
+                    continue
+
+    def checkpoints(self, after: int, head: Signed | None) -> Iterator[Signed]:
+        """In order, the logged checkpoints between `after` and `head`, and then `head`."""
+        if head is None or head.id <= after:
+            return
+        for signed in self.log():
+            if after < signed.id < head.id:
+                after = signed.id
+                yield signed
+        yield head
+
+    def broken(self) -> dict[str, Any] | None:
+        """Why the gateway has stopped signing, if it has."""
+        try:
+            return dict(json.loads(self.broken_file.read_bytes()))
+        except (FileNotFoundError, ValueError):
+            return None
+
+    def add_to_log(self, signed: Signed) -> None:
+        with self.log_file.open("ab") as log:
+            os.fchmod(log.fileno(), 0o640)
+            log.write(b"\n" + json.dumps(asdict(signed)).encode())  # The break comes first, to end a torn line.
+            log.flush()
+            os.fsync(log.fileno())
+
+
+def write(path: Path, document: dict[str, Any]) -> None:
+    """Replace a file of the ledger, durably and in one step. The shared group may read it, and no more."""
+    draft = path.with_suffix(".draft")
+    with draft.open("w") as file:
+        os.fchmod(file.fileno(), 0o640)
+        file.write(json.dumps(document) + "\n")
+        file.flush()
+        os.fsync(file.fileno())
+    publish(draft, path)
+
+
+def publish(draft: Path, path: Path) -> None:
+    draft.replace(path)
+    folder = os.open(path.parent, os.O_RDONLY)
+    try:
+        os.fsync(folder)
+    finally:
+        os.close(folder)
+
+
+def _read(path: Path) -> Signed | None:
+    try:
+        return Signed.parse(json.loads(path.read_bytes()))
+    except FileNotFoundError:
+        return None
+    except ValueError:
+        raise Invalid(f"{path} is damaged; restore it from a backup") from None

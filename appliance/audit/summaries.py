@@ -1,0 +1,95 @@
+"""Answers from the tallies, which stay small however long the trail is. Callers check the role first."""
+
+from dataclasses import dataclass
+from datetime import UTC, datetime, timedelta
+from typing import Any
+
+from django.db.models import Max, Min, Sum
+
+from appliance.audit import form, tallies
+from appliance.audit.models import DeniedHour, Hour, Traffic
+
+
+@dataclass
+class Bucket:
+    start: datetime
+    allowed: int = 0
+    denied: int = 0
+
+
+@dataclass(frozen=True)
+class Reach:
+    """One actor's requests to one destination, with one verdict, rule and set of secrets."""
+
+    agent: str
+    profile: str
+    host: str
+    destination: str
+    verdict: str
+    rule: str
+    secrets: list[str]
+    count: int
+    first: datetime
+    last: datetime
+    last_event: int
+
+
+def requests_over_time(hours: int = 24, step: int = 1, now: datetime | None = None) -> list[Bucket]:
+    """Buckets of `step` hours, oldest first and with no gaps. The last one holds the present hour."""
+    tallies.try_to_catch_up()
+    number, width = -(-hours // step), timedelta(hours=step)
+    start = _first_hour(number * step, now)
+    buckets = [Bucket(start + width * index) for index in range(number)]
+    for hour in Hour.objects.filter(start__gte=start, start__lt=start + width * number):
+        bucket = buckets[(hour.start - start) // width]
+        bucket.allowed += hour.allowed
+        bucket.denied += hour.denied
+    return buckets
+
+
+def top_denied(hours: int = 24, limit: int = 10, now: datetime | None = None) -> list[dict[str, Any]]:
+    """`host` and `count`, the most denied first. Muted denials are left out."""
+    tallies.try_to_catch_up()
+    recent = DeniedHour.objects.filter(start__gte=_first_hour(hours, now))
+    ranked = recent.values_list("host").annotate(total=Sum("count")).order_by("-total", "host")[:limit]
+    return [{"host": host, "count": count} for host, count in ranked]
+
+
+def reached(agent: str = "", secret: str = "", verdict: str = "", limit: int = 100) -> list[Reach]:
+    """Where requests went, the latest first."""
+    tallies.try_to_catch_up()
+    rows = Traffic.objects.order_by("-last_id")
+    if agent:
+        rows = rows.filter(actor=agent)
+    if verdict:
+        rows = rows.filter(verdict=verdict)
+    if secret:
+        rows = rows.filter(secrets__contains=form.encode(secret))
+    return [
+        Reach(
+            *(row.actor, row.profile, row.host, form.url(row.scheme, row.host, row.port, "")),
+            *(row.verdict, row.rule, row.secrets),
+            *(row.count, row.first, row.last, row.last_id),
+        )
+        for row in rows[:limit]
+    ]
+
+
+def secrets_last_used() -> dict[str, datetime]:
+    """For a list of secrets, in one query."""
+    tallies.try_to_catch_up()
+    used = Traffic.objects.filter(verdict="allowed").exclude(secrets="")
+    rows = used.values_list("secrets").annotate(latest=Max("last")).order_by("latest")
+    return {name: latest for names, latest in rows for name in names}
+
+
+def rule_use(profiles: list[str]) -> tuple[dict[str, datetime], datetime | None]:
+    """When each rule last decided a request under one of `profiles`, and when their first request was."""
+    tallies.try_to_catch_up()
+    rows = Traffic.objects.filter(profile__in=profiles)
+    last = dict(rows.exclude(rule="").values_list("rule").annotate(latest=Max("last")))
+    return last, rows.aggregate(earliest=Min("first"))["earliest"]
+
+
+def _first_hour(hours: int, now: datetime | None) -> datetime:
+    return (now or datetime.now(UTC)).replace(minute=0, second=0, microsecond=0) - timedelta(hours=hours - 1)

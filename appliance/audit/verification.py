@@ -1,0 +1,97 @@
+"""Checks the trail in the database against the gateway's signatures."""
+
+from dataclasses import asdict, dataclass
+from datetime import UTC, datetime, timedelta
+from typing import Any
+
+from cryptography.hazmat.primitives.asymmetric.ed25519 import Ed25519PublicKey
+from django.conf import settings
+from django.db import transaction
+
+from appliance.audit import chain, signatures
+from appliance.audit.models import Event
+from appliance.audit.signatures import ANCHOR, Ledger
+from appliance.audit.walk import Broken, Report, Walk
+from appliance.errors import Unavailable
+from appliance.store.models import Setting
+
+SIGNED_WITHIN = timedelta(seconds=10)
+_REMEMBERED = "audit.verified"
+
+
+@dataclass(frozen=True)
+class Status:
+    """`state` is `ok`, `broken`, or `unsigned` when events have waited too long for the gateway's signature."""
+
+    state: str
+    message: str
+    newest: int
+    signed_through: int
+    signed_at: datetime | None
+    archived_through: int
+    verified_at: datetime | None  # When the whole chain was last checked.
+
+
+def ledger() -> Ledger:
+    return Ledger(settings.LAYOUT.checkpoints)
+
+
+def public_key_pem() -> bytes:
+    try:
+        return settings.LAYOUT.checkpoint_public_key.read_bytes()
+    except FileNotFoundError:
+        raise Unavailable("there is no checkpoint key yet; the gateway makes it when it first starts") from None
+
+
+def _key() -> Ed25519PublicKey | None:
+    try:
+        return signatures.public_key(public_key_pem())
+    except Unavailable:
+        return None
+
+
+def verify() -> Report:
+    """Read the whole chain. This takes seconds for each million events."""
+    files = ledger()
+    while True:
+        anchor, head = files.anchor(), files.head()  # Before the events, so that neither is newer than those.
+        walk = Walk(_key())
+        try:
+            walk.begin_after(anchor, ANCHOR)
+            walk.follow(chain.rows(walk.id, chain.head()), files.checkpoints(walk.id, head))
+        except Broken as broken:
+            if files.anchor() != anchor:  # Retention removed events under our feet.
+                continue
+            return walk.report(broken)
+        return walk.report()
+
+
+def verify_and_remember() -> Report:
+    """Verify, keep the result for `status`, and record an alert when it is news."""
+    report = verify()
+    if not report.ok and Setting.read(_REMEMBERED, {}).get("first_bad") != report.first_bad:
+        chain.record(
+            "audit.broken", severity="alert", actor="system", detail={"id": report.first_bad, "why": report.message}
+        )
+    with transaction.atomic():
+        Setting.write(_REMEMBERED, {**asdict(report), "at": datetime.now(UTC).isoformat()})
+    return report
+
+
+def status() -> Status:
+    """What is known of the chain without reading it."""
+    files = ledger()
+    head, broken = files.head(), files.broken()
+    remembered: dict[str, Any] = Setting.read(_REMEMBERED, {})
+    signed = head.id if head else 0
+    waiting = Event.objects.filter(id__gt=signed).order_by("id").values_list("time", flat=True).first()
+    if broken:
+        state, message = "broken", f"The gateway has stopped signing: {broken.get('why')}."
+    elif remembered and not remembered["ok"]:
+        state, message = "broken", remembered["message"]
+    elif waiting and datetime.now(UTC) - waiting > SIGNED_WITHIN:
+        state, message = "unsigned", f"The events from {signed + 1} on are not signed. Is the gateway running?"
+    else:
+        state, message = "ok", f"Signed through event {signed}." if head else "Nothing is signed yet."
+    verified_at = datetime.fromisoformat(remembered["at"]) if remembered else None
+    return Status(state, message, chain.head(), signed, head.moment if head else None, files.start(), verified_at)
