@@ -1,0 +1,107 @@
+"""Who is asking, and the frame in which every service function runs."""
+
+import functools
+from collections.abc import Callable
+from contextvars import ContextVar
+from dataclasses import dataclass
+from typing import Any, Concatenate, ParamSpec, TypeVar
+
+from django.db import transaction
+
+from appliance.access.models import Account, Role, Token
+from appliance.access.permissions import ADMIN, BUILT_IN_ROLES, PERMISSIONS
+from appliance.audit import chain
+from appliance.errors import Forbidden
+
+SYSTEM = "system"
+
+P = ParamSpec("P")
+T = TypeVar("T")
+
+_inside_service = ContextVar("inside_service", default=False)
+
+
+@dataclass
+class Caller:
+    account: Account
+    token_id: str = ""
+    source: str = ""
+
+    @classmethod
+    def system(cls) -> "Caller":
+        """The appliance itself, or a command on its host. Its account is not in the database."""
+        return cls(Account(name=SYSTEM, role=Role(name=ADMIN, **BUILT_IN_ROLES[ADMIN])))
+
+    @property
+    def name(self) -> str:
+        return self.account.name
+
+    @property
+    def role(self) -> Role:
+        return self.account.role
+
+    def can(self, *permissions: str) -> bool:
+        """Whether it holds any of these."""
+        if unknown := set(permissions) - PERMISSIONS.keys():
+            raise ValueError(f"not a permission: {unknown}")
+        return not self.account.barred and any(permission in self.role.permissions for permission in permissions)
+
+    def require(self, *permissions: str) -> None:
+        """Raise Forbidden unless it holds any of these."""
+        if not self.can(*permissions):
+            lack = f'role "{self.role.name}" lacks the permission {" or ".join(permissions)}'
+            raise Forbidden(self.account.barred or lack)
+
+    def record(self, kind: str, **fields: Any) -> int:
+        return chain.record(kind, **{"actor": self.name, "token": self.token_id, "source": self.source, **fields})
+
+    def record_refusal(self, error: Forbidden, action: str) -> None:
+        """Record a refusal once, however many frames it passes on its way out."""
+        if not getattr(error, "recorded", False):
+            self.record("access.refused", severity="warning", detail={"action": action, "why": str(error)})
+            error.recorded = True  # type: ignore[attr-defined]
+
+    def still_valid(self) -> bool:
+        """For open streams: whether the token and the account still hold. It also brings the role up to date."""
+        if self.account.pk is None:
+            return self.name == SYSTEM
+        if self.token_id:
+            token = Token.objects.select_related("account__role").filter(id=self.token_id).first()
+            account = token.account if token and token.state == "active" else None
+        else:
+            account = Account.objects.filter(pk=self.account.pk).first()
+        if account is None:
+            return False
+        self.account = account
+        return not account.barred
+
+
+def guarded(function: Callable[Concatenate[Caller, P], T]) -> Callable[Concatenate[Caller, P], T]:
+    """Record a Forbidden that `function` raises. It opens no transaction: use it for reads and for slow work."""
+    action = f"{function.__module__.rpartition('.')[2]}.{function.__name__.lstrip('_')}"
+
+    @functools.wraps(function)
+    def run(caller: Caller, /, *args: P.args, **kwargs: P.kwargs) -> T:
+        outermost = not _inside_service.get()
+        mark = _inside_service.set(True)
+        try:
+            return function(caller, *args, **kwargs)
+        except Forbidden as error:
+            if outermost:  # Further in, the event would be rolled back with the rest.
+                caller.record_refusal(error, action)
+            raise
+        finally:
+            _inside_service.reset(mark)
+
+    return run
+
+
+def service(function: Callable[Concatenate[Caller, P], T]) -> Callable[Concatenate[Caller, P], T]:
+    """Run `function` in one transaction, and record a Forbidden after the rollback."""
+
+    @functools.wraps(function)
+    def atomically(caller: Caller, /, *args: P.args, **kwargs: P.kwargs) -> T:
+        with transaction.atomic():
+            return function(caller, *args, **kwargs)
+
+    return guarded(atomically)

@@ -1,0 +1,62 @@
+"""The permissions and limits that a role can carry, and the roles that every site has."""
+
+from typing import Any
+
+PERMISSIONS = {
+    "tasks.submit": "Run tasks",
+    "sandboxes.create": "Create long-lived sandboxes",
+    "work.view_all": "See everyone's tasks and sandboxes",
+    "work.contain": "Cancel anyone's work, suspend agents, and lock the site down",
+    "audit.view": "Search, export and verify the audit trail",
+    "config.view": "See the configuration, without secrets' values",
+    "profiles.manage": "Edit egress profiles and work through denials",
+    "secrets.manage": "Declare secrets and set their values",
+    "images.manage": "Import, build and remove images",
+    "access.manage": "Manage roles, users, agents and tokens",
+    "site.manage": "Edit hosts, trusted CAs, mirrors and the other settings",
+}
+
+LIMITS = {
+    "vcpus": "vCPUs of one sandbox",
+    "memory_mib": "Memory of one sandbox, in MiB",
+    "disk_mib": "Scratch disk of one sandbox, in MiB",
+    "timeout": "Lifetime of one sandbox, in seconds",
+    "concurrent": "Sandboxes that one account runs at once",
+    "queued": "Tasks that one account has waiting",
+    "paused_mib": "Disk that one account's paused sandboxes take, in MiB",
+    "requests_per_minute": "API requests per minute, for each token",
+}
+
+EVERY = "*"  # In a role's profiles, secrets or images: all of them, future ones too.
+ADMIN = "admin"
+
+BUILT_IN_ROLES: dict[str, dict[str, Any]] = {
+    ADMIN: {
+        "description": "Everything",
+        "permissions": list(PERMISSIONS),
+        "profiles": [EVERY],
+        "secrets": [EVERY],
+        "images": [EVERY],
+    },
+    "operator": {
+        "description": "Watches and contains all work, and runs tasks without egress",
+        "permissions": [
+            "tasks.submit",
+            "sandboxes.create",
+            "work.view_all",
+            "work.contain",
+            "audit.view",
+            "config.view",
+        ],
+        "profiles": [],
+        "secrets": [],
+        "images": [EVERY],
+    },
+    "auditor": {
+        "description": "Sees everything and changes nothing",
+        "permissions": ["work.view_all", "audit.view", "config.view"],
+        "profiles": [],
+        "secrets": [],
+        "images": [],
+    },
+}

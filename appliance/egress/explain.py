@@ -1,0 +1,93 @@
+"""Says what the gateway would decide, and what a role can reach, without sending or resolving anything."""
+
+from collections.abc import Iterable
+from typing import Any
+
+from appliance import policy
+from appliance.access import references
+from appliance.access.callers import Caller, guarded
+from appliance.access.models import Role
+from appliance.egress import grants, profiles
+from appliance.egress.models import Secret
+from appliance.errors import Forbidden, Invalid, NotFound
+from appliance.gateway.resolver import own_networks
+
+
+def site() -> policy.Site:
+    return policy.Site(bool(grants.lockdown()), grants.hosts(), grants.own_ports(), own_networks())
+
+
+@guarded
+def explain(
+    caller: Caller,
+    profile: str,
+    url: str,
+    method: str = "GET",
+    secrets: Iterable[str] | None = None,
+    draft: dict[str, Any] | None = None,
+) -> dict[str, Any]:
+    """The decision for a sandbox with `secrets`: by default, all that the caller may know of.
+
+    Anyone may ask about their own role's profiles. `draft` is an unsaved document to try in the profile's place.
+    """
+    sees_all = caller.can("config.view", "profiles.manage")
+    if draft is not None or not caller.role.may_use("profile", profile):
+        caller.require("config.view", "profiles.manage")
+    if draft is None and not grants.stored(profile):
+        raise NotFound(references.missing("profile", profile, grants.profile_names()), field="profile")
+    effective = grants.profile(profile) if draft is None else profiles.preview(profile, draft)
+
+    known = [name for name in grants.secret_names() if sees_all or caller.role.may_use("secret", name)]
+    names = known if secrets is None else list(secrets)
+    for name in names:
+        if name not in known:
+            if not (sees_all or caller.role.may_use("secret", name)):
+                raise Forbidden(f'secret "{name}" is outside role "{caller.role.name}"', field="secrets")
+            raise Invalid(references.missing("secret", name, known), field="secrets")
+    held = {secret.name: secret for secret in grants.secrets(effective, names)}
+    bindings = [policy.bind(secret.name, secret.auth, secret.send_to) for secret in held.values()]
+
+    request = policy.request_from_url(url, method)
+    decision = policy.decide(effective.compiled, request, site(), bindings)
+    notes = []
+    if decision.allowed and not decision.addresses:
+        notes.append("the name was not resolved; the gateway also checks the address that it resolves to")
+    if decision.allowed and request.scheme == "tcp":
+        notes.append("a tunnel is uninspected")
+    if decision.secret and not held[decision.secret].has_value:
+        notes.append(f'secret "{decision.secret}" has no value yet')
+    if decision.secret and secrets is None and decision.secret not in effective.mirror_secrets:
+        notes.append(f'secret "{decision.secret}" is sent only for work that names it')
+    return {
+        "profile": profile,
+        "verdict": decision.verdict,
+        "reason": decision.reason,
+        "why": decision.why,
+        "rule": decision.rule,
+        "secret": decision.secret,
+        "muted": decision.muted,
+        **{field: getattr(request, field) for field in ("method", "scheme", "host", "port", "path")},
+        "notes": notes,
+    }
+
+
+def reach(role: Role) -> dict[str, Any]:
+    """Each profile that `role` may use, with its includes united, and where each of its secrets may be sent."""
+    usable = [grants.profile(name) for name in grants.profile_names() if role.may_use("profile", name)]
+    return {
+        "profiles": [
+            {
+                "name": effective.name,
+                "allow": [rule.text for rule in effective.compiled.allow],
+                "deny": [rule.text for rule in effective.compiled.deny],
+                "mirror_secrets": effective.mirror_secrets,
+                "stop_after_denials": effective.stop_after_denials,
+            }
+            for effective in usable
+        ],
+        "secrets": [
+            {"name": secret.name, "send_to": secret.send_to, "env": secret.env, "has_value": secret.has_value}
+            for secret in Secret.objects.order_by("name")
+            if role.may_use("secret", secret.name)
+        ],
+    }

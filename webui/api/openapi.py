@@ -1,0 +1,61 @@
+"""Describes routes for the OpenAPI document, with the same JSON Schemas that validate their requests."""
+
+import re
+from collections.abc import Callable, Mapping
+from typing import Any
+
+from drf_spectacular.openapi import AutoSchema
+from drf_spectacular.utils import OpenApiParameter, OpenApiResponse, extend_schema
+
+from appliance.schemas import Schema
+from webui.api import problems
+
+BYTES = {"type": "string", "format": "binary"}
+JSON = "application/json"
+
+
+def describe(
+    summary: str,
+    *,
+    body: Schema | None = None,
+    reply: Schema | None = None,
+    status: int | tuple[int, ...] = 200,
+    query: Mapping[str, Schema] | None = None,
+    headers: Mapping[str, Schema] | None = None,
+    body_type: str = JSON,
+    reply_type: str | tuple[str, ...] = JSON,
+) -> Callable[[Any], Any]:
+    """Decorate a view's method, whose docstring becomes the description. Mark a parameter with `x-required`."""
+    statuses = (status,) if isinstance(status, int) else status
+    types = (reply_type,) if isinstance(reply_type, str) else reply_type
+    responses: dict[Any, Any] = {}
+    for code in statuses:
+        for kind in types:
+            schema = dict(reply or ({"type": "object"} if kind == JSON else BYTES))
+            responses[code, kind] = OpenApiResponse(None if code == 204 else schema, "Done")
+    for code, meaning in _PROBLEMS.items():
+        responses[code, problems.MEDIA_TYPE] = OpenApiResponse({"$ref": "#/components/schemas/Problem"}, meaning)
+    parameters = [
+        OpenApiParameter(name, dict(schema), where, bool(schema.get("x-required")), schema.get("description", ""))
+        for where, given in ((OpenApiParameter.QUERY, query), (OpenApiParameter.HEADER, headers))
+        for name, schema in (given or {}).items()
+    ]
+    if body is None and body_type != JSON:
+        body = BYTES
+    request = None if body is None else {body_type: dict(body)}
+    return extend_schema(summary=summary, request=request, responses=responses, parameters=parameters)
+
+
+_PROBLEMS = {"4XX": "Refused. The document names the field and the cause.", "503": "Unavailable for now. Try again."}
+
+
+class Inspector(AutoSchema):
+    def get_operation_id(self) -> str:
+        steps = re.findall(r"[a-z0-9]+", self.path.removeprefix("/api/v1/").replace("{", "by-"))
+        return "_".join([self.method.lower(), *steps])
+
+    def get_auth(self) -> list[Any]:
+        return [{"token": []}]
+
+    def _is_list_view(self, serializer: Any = None) -> bool:
+        return False
