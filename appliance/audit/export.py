@@ -10,7 +10,7 @@ from itertools import islice
 from typing import Any
 
 from appliance.audit import chain, form, search, verification
-from appliance.audit.search import Filters
+from appliance.audit.search import Filters, Page
 from appliance.audit.signatures import Ledger, Signed
 from appliance.errors import Invalid
 from appliance.logs import printable
@@ -70,7 +70,7 @@ def _whole() -> Iterator[str]:
 
 def _matching(filters: Filters) -> Iterator[form.Row]:
     after, before = 0, chain.head() + 1
-    while ids := search.ids(filters, after=after, before=before, limit=_LINES_PER_PIECE, oldest_first=True):
+    while ids := search.ids(filters, Page(after, before, _LINES_PER_PIECE, oldest_first=True)):
         yield from chain.rows_of(ids)
         after = ids[-1]
 

@@ -76,6 +76,14 @@ class Event(models.Model):
         indexes = [models.Index(fields=[name], name=f"event_{name}", condition=when) for name, when in INDEXED.items()]
 
     @property
+    def document(self) -> dict[str, Any]:
+        """As the API and the exports give it."""
+        event = {name: getattr(self, name) for name in form.FIELDS}
+        time = f"{self.time:%Y-%m-%dT%H:%M:%S.%fZ}" if self.time else ""
+        hash = self.hash.hex() if isinstance(self.hash, bytes) else ""
+        return {**event, "time": time, "port": self.port or None, "request": self.request or None, "hash": hash}
+
+    @property
     def url(self) -> str:
         return form.url(self.scheme, self.host, self.port, self.path)
 

@@ -76,21 +76,27 @@ def _host(text: str) -> str:
     return text
 
 
-def events(
-    filters: Filters, *, after: int = 0, before: int | None = None, limit: int = 100, oldest_first: bool = False
-) -> list[Event]:
+@dataclass(frozen=True)
+class Page:
     """At most `limit` events with ids between `after` and `before`: the newest ones, or else the oldest."""
-    found = ids(filters, after=after, before=before, limit=limit, oldest_first=oldest_first)
-    return list(Event.objects.filter(id__in=found).order_by("id" if oldest_first else "-id"))
+
+    after: int = 0
+    before: int | None = None
+    limit: int = 100
+    oldest_first: bool = False
 
 
-def ids(
-    filters: Filters, *, after: int = 0, before: int | None = None, limit: int = 100, oldest_first: bool = False
-) -> list[int]:
+def events(filters: Filters, page: Page, scope: Q | None = None) -> list[Event]:
+    """`scope` is a further condition, for a reader who may not see everything."""
+    return list(Event.objects.filter(id__in=ids(filters, page, scope)).order_by("id" if page.oldest_first else "-id"))
+
+
+def ids(filters: Filters, page: Page, scope: Q | None = None) -> list[int]:
     found: list[int] = []
-    for query in queries(filters, after, before):
-        found += query.order_by("id" if oldest_first else "-id").values_list("id", flat=True)[:limit]
-    return sorted(found, reverse=not oldest_first)[:limit]
+    for query in queries(filters, page.after, page.before):
+        ordered = query.filter(scope or Q()).order_by("id" if page.oldest_first else "-id")
+        found += ordered.values_list("id", flat=True)[: page.limit]
+    return sorted(found, reverse=not page.oldest_first)[: page.limit]
 
 
 def queries(filters: Filters, after: int = 0, before: int | None = None) -> list[QuerySet[Event]]:

@@ -11,7 +11,7 @@ import pytest
 
 from appliance.audit import chain, export, retention, search, signatures, summaries, tallies, verification
 from appliance.audit.models import Event
-from appliance.audit.search import Filters
+from appliance.audit.search import Filters, Page
 from appliance.audit.walk import verify_export
 from appliance.store.models import Setting
 from tests.audit.support import request, sql
@@ -124,7 +124,7 @@ def test_a_genuine_checkpoint_does_not_serve_as_an_anchor(signer, type):
 def test_an_event_slipped_in_under_the_anchor_is_not_shown(signer):
     retire(signer)
     Event.objects.create(**{**Event.objects.values().get(id=25), "id": 3})
-    assert min(search.ids(Filters())) == 21
+    assert min(search.ids(Filters(), Page())) == 21
     assert json.loads(next(export.stream(Filters(agent="bot"), "jsonl")).splitlines()[0])["id"] == 21
 
 

@@ -6,7 +6,7 @@ import pytest
 
 from appliance.audit import chain, search, tallies, times
 from appliance.audit.models import Span
-from appliance.audit.search import Filters
+from appliance.audit.search import Filters, Page
 from appliance.errors import Invalid
 from tests.audit.support import denial, request
 
@@ -59,14 +59,14 @@ def trail():
     ],
 )
 def test_filters(trail, given, found):
-    assert [event.id for event in search.events(Filters.parse(given))] == found
+    assert [event.id for event in search.events(Filters.parse(given), Page())] == found
 
 
 def test_pages_run_both_ways(trail):
-    assert search.ids(Filters(agent="bot"), before=5, limit=2) == [4, 2]
-    assert search.ids(Filters(agent="bot"), after=1, limit=2, oldest_first=True) == [2, 4]
-    assert search.ids(Filters(secret="key"), limit=1) == [2]
-    assert search.ids(Filters(), after=10**30) == []
+    assert search.ids(Filters(agent="bot"), Page(before=5, limit=2)) == [4, 2]
+    assert search.ids(Filters(agent="bot"), Page(after=1, limit=2, oldest_first=True)) == [2, 4]
+    assert search.ids(Filters(secret="key"), Page(limit=1)) == [2]
+    assert search.ids(Filters(), Page(after=10**30)) == []
 
 
 @pytest.mark.parametrize("tallied", [True, False])
@@ -79,7 +79,9 @@ def test_times_are_found_though_the_clock_was_stepped(monkeypatch, tallied):
         chain.append([request()], now=NOON + timedelta(hours=hour))
     for since, until in [(0, 1), (3, 6), (7, 902), (900, 901)]:
         filters = Filters(since=NOON + timedelta(hours=since), until=NOON + timedelta(hours=until))
-        assert search.ids(filters, oldest_first=True) == [id for id, at in enumerate(hours, 1) if since <= at < until]
+        assert search.ids(filters, Page(oldest_first=True)) == [
+            id for id, at in enumerate(hours, 1) if since <= at < until
+        ]
 
 
 @pytest.mark.parametrize(

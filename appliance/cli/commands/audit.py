@@ -1,0 +1,240 @@
+"""`fumehood audit`: search, follow, export and verify the trail."""
+
+import gzip
+import os
+import sys
+import time
+import zlib
+from collections.abc import Iterator
+from dataclasses import asdict
+from itertools import islice
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated, Any
+
+import typer
+
+from appliance.cli.trail import describe, say, say_json, say_table, when
+from appliance.errors import Invalid, Unavailable
+
+if TYPE_CHECKING:
+    from appliance.cli.client import Client
+
+_SHOWN = 100
+_PAGE = 1000
+_FILTERS = ("task", "sandbox", "agent", "host", "secret", "since", "until", "verdict", "kind", "severity", "profile")
+
+
+def _option(help: str, metavar: str = "NAME") -> Any:
+    return typer.Option(help=help, metavar=metavar, show_default=False)
+
+
+Task = Annotated[str | None, _option("Only this task's events.", "ID")]
+Sandbox = Annotated[str | None, _option("Only this sandbox's events.", "ID")]
+Agent = Annotated[str | None, _option("Only what this agent or user did.")]
+Host = Annotated[str | None, _option("Only requests to this host.")]
+Secret = Annotated[str | None, _option("Only requests that carried this secret.")]
+Since = Annotated[str | None, _option("From this time: 2h, a date, or ISO 8601 (UTC unless it has a zone).", "TIME")]
+Until = Annotated[str | None, _option("Before this time, or to the end of this date.", "TIME")]
+Verdict = Annotated[str | None, _option("allowed or denied.", "WORD")]
+Denied = Annotated[bool, typer.Option("--denied", help="Only denied requests.")]
+Kind = Annotated[str | None, _option("Such as task.ended, or task for all of its kinds.", "KIND")]
+Severity = Annotated[str | None, _option("info, warning or alert.", "WORD")]
+Profile = Annotated[str | None, _option("Only requests under this profile.")]
+Subject = Annotated[str | None, _option("Only changes to this, such as profile:coding.")]
+Json = Annotated[bool, typer.Option("--json", help="Print JSON, one document a line.")]
+
+
+def _client() -> "Client":
+    from appliance.cli.client import Client
+
+    return Client.configured()
+
+
+def _filters(context: typer.Context) -> dict[str, str]:
+    """The filters that were given, before the subcommand or after it."""
+    filters = {}
+    for given in (context.parent.params if context.parent else {}, context.params):
+        filters |= {name: given[name] for name in (*_FILTERS, "subject") if given.get(name) is not None}
+        if given.get("denied") and filters.setdefault("verdict", "denied").lower() != "denied":
+            raise Invalid("--denied contradicts --verdict")
+    if empty := [name for name, value in filters.items() if not value.strip()]:
+        raise Invalid(f"--{empty[0]} is empty")  # An unset shell variable must not widen a search to everything.
+    return filters
+
+
+def search(
+    context: typer.Context,
+    task: Task = None,
+    sandbox: Sandbox = None,
+    agent: Agent = None,
+    host: Host = None,
+    secret: Secret = None,
+    since: Since = None,
+    until: Until = None,
+    verdict: Verdict = None,
+    denied: Denied = False,
+    kind: Kind = None,
+    severity: Severity = None,
+    profile: Profile = None,
+    subject: Subject = None,
+    limit: Annotated[int | None, typer.Option("--limit", "-n", min=0, help="Only the latest N; 0 for all.")] = None,
+    follow: Annotated[bool, typer.Option("--follow", "-f", help="Go on to print events as they happen.")] = False,
+    as_json: Json = False,
+) -> None:
+    """Search the audit trail, oldest first.
+
+    Shows the latest 100 events; all of them with --json, --task, --sandbox or --since.
+    """
+    if context.invoked_subcommand:
+        return
+    client, filters = _client(), _filters(context)
+    everything = limit == 0 or (limit is None and bool(task or sandbox or since or (as_json and not follow)))
+    if everything:
+        events = client.pages("events/", **filters, after=0, limit=_PAGE)
+    else:
+        events = _latest(client, filters, limit or _SHOWN, hint=limit is None and not follow)
+    last = 0
+    for event in events:
+        last = _show(event, as_json)
+    if follow:
+        _follow(client, filters, last, as_json)
+    elif not (last or as_json):
+        print("No event matches.", file=sys.stderr)
+
+
+def _show(event: dict[str, Any], as_json: bool) -> int:
+    if as_json:
+        say_json(event)
+    else:
+        say(describe(event))
+    return int(event["id"])
+
+
+def _latest(client: "Client", filters: dict[str, str], count: int, hint: bool) -> Iterator[dict[str, Any]]:
+    newest = list(islice(client.pages("events/", **filters, limit=min(count + 1, _PAGE)), count + 1))
+    yield from reversed(newest[:count])
+    if hint and len(newest) > count:
+        sys.stdout.flush()
+        print(f"These are the latest {count}. For more, use --since or --limit.", file=sys.stderr)
+
+
+def _follow(client: "Client", filters: dict[str, str], last: int, as_json: bool) -> None:
+    """Goes on from the last event that it showed, so that a restart of the appliance loses none."""
+    away = False
+    while True:
+        sys.stdout.flush()
+        try:
+            page = client.get("events/", **filters, after=last, limit=_PAGE, wait=25)
+        except Unavailable as error:
+            if not away:
+                typer.echo(f"fumehood: {error}; trying again", err=True)
+            away = True
+            time.sleep(1)
+            continue
+        away = False
+        for event in page["results"]:
+            last = _show(event, as_json)
+
+
+def export(
+    context: typer.Context,
+    format: Annotated[str | None, _option("jsonl, or csv. By default it goes by the file's name.", "FORMAT")] = None,
+    output: Annotated[Path | None, typer.Option("--output", "-o", help="Write to this file, once complete.")] = None,
+    task: Task = None,
+    sandbox: Sandbox = None,
+    agent: Agent = None,
+    host: Host = None,
+    secret: Secret = None,
+    since: Since = None,
+    until: Until = None,
+    verdict: Verdict = None,
+    denied: Denied = False,
+    kind: Kind = None,
+    severity: Severity = None,
+    profile: Profile = None,
+    subject: Subject = None,
+) -> None:
+    """Write events as JSON Lines or CSV. JSON Lines with no filter can be verified on any machine."""
+    format = format.lower() if format else "csv" if output and output.suffix.lower() == ".csv" else "jsonl"
+    with _client().stream("GET", "events/export/", params={**_filters(context), "format": format}) as response:
+        if output is None or (output.exists() and not output.is_file()):
+            with open(output or sys.stdout.fileno(), "wb", closefd=bool(output)) as file:
+                file.writelines(response.iter_bytes())
+            return
+        draft = output.with_name(f"{output.name}.{os.getpid()}.part")
+        try:
+            with draft.open("wb") as file:
+                file.writelines(response.iter_bytes())
+            draft.replace(output)
+        finally:
+            draft.unlink(missing_ok=True)
+
+
+def verify(
+    file: Annotated[
+        Path | None, typer.Argument(help="An export or an archive. Else the appliance's own trail.")
+    ] = None,
+    key: Annotated[Path | None, typer.Option(help="The public key, from `fumehood audit key`.")] = None,
+    as_json: Json = False,
+) -> None:
+    """Check that no event was changed, removed or moved. Exits with 1, naming the first bad event, if one was."""
+    if file:
+        report = _verify_file(file, key.read_bytes() if key else _key_of_the_appliance())
+    elif key:
+        raise Invalid("--key is for an export; name its file too")
+    else:
+        report = _client().post("events/verify/", timeout=None)
+    if as_json:
+        say_json(report)
+    else:
+        say(report["message"])
+    raise typer.Exit(0 if report["ok"] else 1)
+
+
+def _key_of_the_appliance() -> bytes:
+    try:
+        return _client().request("GET", "events/key/").content
+    except Unavailable:
+        raise Invalid("with no appliance to ask, give its public key with --key FILE") from None
+
+
+def _verify_file(path: Path, pem: bytes) -> dict[str, Any]:
+    from appliance.audit.signatures import public_key
+    from appliance.audit.walk import verify_export
+
+    with path.open("rb") as file:
+        try:
+            lines: Any = gzip.open(file) if file.peek(2).startswith(b"\x1f\x8b") else file  # noqa: SIM115
+            return asdict(verify_export(lines, public_key(pem)))
+        except (EOFError, zlib.error, gzip.BadGzipFile) as error:
+            raise Invalid(f"{path} is damaged: {error}") from None
+
+
+def key() -> None:
+    """Print the public key that checks exports. Keep a copy away from the appliance."""
+    sys.stdout.write(_client().request("GET", "events/key/").text)
+
+
+def reach(
+    context: typer.Context,
+    agent: Agent = None,
+    secret: Secret = None,
+    denied: Denied = False,
+    as_json: Json = False,
+) -> None:
+    """Sum up what was reached, with which secret, and under which profile and rule."""
+    lines = _client().get("events/reach/", **_filters(context), limit=_PAGE)["results"]
+    if as_json:
+        for line in lines:
+            say_json(line)
+        return
+    rows = [{**line, "secrets": ",".join(line["secrets"]), "last": when(line["last"])} for line in lines]
+    columns = ("agent", "destination", "verdict", "count", "last", "secrets", "profile", "rule")
+    say_table([name.upper() for name in columns], ([row[name] or "-" for name in columns] for row in rows))
+
+
+def register(app: typer.Typer) -> None:
+    audit = typer.Typer(invoke_without_command=True, callback=search)
+    for command in (export, verify, key, reach):
+        audit.command()(command)
+    app.add_typer(audit, name="audit")

@@ -1,0 +1,61 @@
+"""Shows events to a person. Much in them came from a guest, so every line goes out through `printable`."""
+
+import json
+from collections.abc import Iterable, Sequence
+from typing import Any
+
+from appliance.audit.form import url
+from appliance.logs import printable
+
+_LONGEST_DETAIL = 300
+
+
+def say(line: str) -> None:
+    print(printable(line))
+
+
+def say_json(document: Any) -> None:
+    print(json.dumps(document).replace("\x7f", "\\u007f"))  # The one control character that JSON leaves as it is.
+
+
+def say_table(headings: Sequence[str], rows: Iterable[Sequence[Any]]) -> None:
+    lines = [[printable(str(cell)) for cell in row] for row in (headings, *rows)]
+    widths = [max(map(len, column)) for column in zip(*lines, strict=True)]
+    for line in lines:
+        print("  ".join(cell.ljust(width) for cell, width in zip(line, widths, strict=True)).rstrip())
+
+
+def when(time: str) -> str:
+    return f"{time[:19]}Z"
+
+
+def describe(event: dict[str, Any]) -> str:
+    head = f"{event['id']:>7}  {when(event['time'])}  {event['actor'] or '-':<12}  {event['kind']:<16}"
+    words = [event["severity"].upper() if event["severity"] != "info" else "", event["subject"]]
+    if event["verdict"]:
+        words += [event["verdict"], event["method"], url(event["scheme"], event["host"], event["port"], event["path"])]
+    facts = {
+        "request": event["request"],
+        "reason": event["reason"],
+        "rule": event["rule"],
+        "secret": ",".join(event["secrets"]),
+        "count": event["count"] if event["count"] > 1 else None,
+        "muted": event["muted"],
+        "task" if event["task"] else "sandbox": event["sandbox"],
+    }
+    words += [_pair(name, value) for name, value in facts.items() if value]
+    detail = {name: value for name, value in event["detail"].items() if value not in (None, "")}
+    if isinstance(before := detail.pop("before", {}), dict) & isinstance(after := detail.pop("after", {}), dict):
+        if before and after:
+            detail["fields"] = ",".join(name for name in {**before, **after} if before.get(name) != after.get(name))
+    else:
+        detail.update(before=before, after=after)
+    text = " ".join(_pair(name, value) for name, value in detail.items())
+    words.append(text if len(text) <= _LONGEST_DETAIL else text[:_LONGEST_DETAIL] + "...")
+    return f"{head}  {' '.join(filter(None, words))}".rstrip()
+
+
+def _pair(name: str, value: Any) -> str:
+    """Quoted unless it is one plain word, so that a value cannot pose as further pairs."""
+    plain = isinstance(value, str) and not any(mark in value for mark in ' "=')
+    return f"{name}={value if plain else json.dumps(value, ensure_ascii=False, separators=(',', ':'))}"

@@ -1,0 +1,162 @@
+"""The audit trail: searching, following, exporting and verifying it."""
+
+from contextlib import nullcontext
+from dataclasses import asdict
+from datetime import UTC, datetime
+from typing import Any
+
+from django.http import HttpResponse, HttpResponseBase
+from django.urls import path
+
+from appliance import schemas
+from appliance.access import trail
+from appliance.audit import export, form, search
+from appliance.audit.search import Filters, Page
+from appliance.errors import Invalid
+from webui.api.base import PAGE_QUERY, Request, Response, View, describe, next_url, page_of, slot, stream
+
+
+def _text(description: str, **more: Any) -> schemas.Schema:
+    return {"type": "string", "description": description, **more}
+
+
+_TIME = "An age such as `2h`, a date, or an ISO 8601 time; UTC unless it says otherwise."
+FILTERS = {
+    "since": _text(_TIME),
+    "until": _text(f"{_TIME} A date takes in the whole of that day."),
+    "agent": _text("The agent or user who acted."),
+    "task": _text("A task's id."),
+    "sandbox": _text("A sandbox's id."),
+    "host": _text("The host that a request went to."),
+    "secret": _text("The name of a secret that was sent."),
+    "verdict": _text("`allowed` or `denied`."),
+    "kind": _text("Such as `task.ended`, or `task` for all of its kinds."),
+    "severity": _text("`info`, `warning` or `alert`."),
+    "profile": _text("The profile under which a request was decided."),
+    "subject": _text("What was changed, such as `profile:coding`."),
+}
+_LIST = {
+    **FILTERS,
+    **PAGE_QUERY,
+    "after": schemas.integer(0, schemas.LARGEST_NUMBER, description="Only later events than this id, oldest first."),
+    "wait": {"type": "number", "minimum": 0, "default": 0, "description": "With `after`: seconds to wait, up to 60."},
+}
+_EXPORT = {**FILTERS, "format": {"type": "string", "enum": list(export.FORMATS), "default": "jsonl"}}
+_REACH = {**{name: FILTERS[name] for name in ("agent", "secret", "verdict")}, "limit": PAGE_QUERY["limit"]}
+
+INTEGER, BOOLEAN = {"type": "integer"}, {"type": "boolean"}
+NAMES = {"type": "array", "items": schemas.STRING}
+EVENT = schemas.record(
+    {
+        **dict.fromkeys(form.FIELDS, schemas.STRING),
+        **dict.fromkeys(("id", "count"), INTEGER),
+        **dict.fromkeys(("port", "request"), schemas.nullable(INTEGER)),
+        **dict.fromkeys(("query", "secrets"), NAMES),
+        "muted": BOOLEAN,
+        "detail": {"type": "object"},
+    },
+    required=form.FIELDS,
+)
+_REPORT = schemas.record(
+    {
+        "ok": BOOLEAN,
+        "message": schemas.STRING,
+        "first_bad": schemas.nullable(INTEGER),
+        **dict.fromkeys(("events", "archived_through", "signed_through"), INTEGER),
+        "signed_at": schemas.nullable(schemas.STRING),
+    }
+)
+_STATUS = schemas.record(
+    {
+        "state": {"type": "string", "enum": ["ok", "unsigned", "broken"]},
+        "message": schemas.STRING,
+        **dict.fromkeys(("newest", "signed_through", "archived_through"), INTEGER),
+        **dict.fromkeys(("signed_at", "verified_at"), schemas.nullable(schemas.STRING)),
+    }
+)
+_REACHED = schemas.record(
+    {
+        **dict.fromkeys(
+            ("agent", "profile", "host", "destination", "verdict", "rule", "first", "last"), schemas.STRING
+        ),
+        **dict.fromkeys(("count", "last_event"), INTEGER),
+        "secrets": NAMES,
+    }
+)
+
+
+class Events(View):
+    @describe("Search the audit trail", query=_LIST, reply=page_of(EVENT))
+    def get(self, request: Request) -> Response:
+        """The newest first. With `after` the oldest come first, and `wait` holds the reply until there is one."""
+        query = self.query(_LIST)
+        filters, limit, cursor = Filters.parse(query), query["limit"], query.get("cursor")
+        if cursor and not (cursor.isascii() and cursor.isdecimal() and int(cursor) <= search.LARGEST_ID):
+            raise Invalid("cursor is not one that `next` gave", field="cursor")
+        if "after" in query:
+            wait = min(query["wait"], 60)
+            with slot(request.caller) if wait else nullcontext():
+                found, _ = trail.wait_for_events(request.caller, filters, query["after"], limit + 1, wait)
+        else:
+            found = trail.events(request.caller, filters, Page(before=int(cursor) if cursor else None, limit=limit + 1))
+        following = None
+        if len(found) > limit:
+            following = next_url(request, **{"after" if "after" in query else "cursor": found[limit - 1].id})
+        return Response({"results": [event.document for event in found[:limit]], "next": following})
+
+
+class OneEvent(View):
+    @describe("Read an event", reply=EVENT)
+    def get(self, request: Request, id: int) -> Response:
+        return Response(trail.event(request.caller, id).document)
+
+
+class Export(View):
+    @describe("Export events", query=_EXPORT, reply_type=("application/x-ndjson", "text/csv"))
+    def get(self, request: Request) -> HttpResponseBase:
+        """Oldest first. JSON Lines with no filter also carries the signatures, and verifies on any machine."""
+        query = self.query(_EXPORT)
+        pieces = trail.export_events(request.caller, Filters.parse(query), query["format"])
+        name = f"fumehood-audit-{datetime.now(UTC):%Y%m%dT%H%M%SZ}.{query['format']}"
+        disposition = f'attachment; filename="{name}"'
+        return stream(request.caller, pieces, export.FORMATS[query["format"]], Content_Disposition=disposition)
+
+
+class Verify(View):
+    @describe("Verify the whole chain", reply=_REPORT)
+    def post(self, request: Request) -> Response:
+        """Takes seconds for each million events. A broken chain is a 200 whose `ok` is false."""
+        return Response(asdict(trail.verify(request.caller)))
+
+
+class Status(View):
+    @describe("How far the chain is signed, and what was last found", reply=_STATUS)
+    def get(self, request: Request) -> Response:
+        return Response(asdict(trail.status(request.caller)))
+
+
+class Key(View):
+    @describe("The public key that checks an export", reply_type="application/x-pem-file")
+    def get(self, request: Request) -> HttpResponseBase:
+        return HttpResponse(trail.public_key(request.caller), content_type="application/x-pem-file")
+
+
+class Reach(View):
+    @describe("What was reached, with which secret and under which rule", query=_REACH, reply=page_of(_REACHED))
+    def get(self, request: Request) -> Response:
+        """One line for each agent, destination and outcome, the latest first."""
+        query = self.query(_REACH)
+        filters = Filters.parse(query)
+        found = trail.reached(request.caller, filters.agent, filters.secret, filters.verdict, query["limit"])
+        return Response({"results": [asdict(reach) for reach in found], "next": None})
+
+
+urlpatterns = [
+    path("events/", Events.as_view()),
+    path("events/<int:id>/", OneEvent.as_view()),
+    path("events/export/", Export.as_view()),
+    path("events/verify/", Verify.as_view()),
+    path("events/status/", Status.as_view()),
+    path("events/key/", Key.as_view()),
+    path("events/reach/", Reach.as_view()),
+]
