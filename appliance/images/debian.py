@@ -1,5 +1,6 @@
 """Builds a Debian root file system from a recipe, as a squashfs file, with or without root."""
 
+import email
 import os
 import platform
 import pwd
@@ -132,3 +133,17 @@ def _mode() -> str:
             f"sudo usermod --add-subuids 200000-265535 --add-subgids 200000-265535 {user}"
         )
     return "unshare"
+
+
+def packages(status: str) -> list[dict[str, str]]:
+    """The name, version, architecture and source of each package in a dpkg status file."""
+    stanzas = (email.message_from_string(stanza.strip()) for stanza in status.split("\n\n") if stanza.strip())
+    return [
+        {
+            "name": stanza["Package"],
+            "version": stanza["Version"],
+            "architecture": stanza["Architecture"],
+            "source": stanza.get("Source", stanza["Package"]).split()[0],
+        }
+        for stanza in stanzas
+    ]

@@ -13,7 +13,9 @@ def build_template(launcher: Launcher, vm_id: str, shape: Shape) -> None:
     """Runs in the worker, because it talks to a guest and the launcher never does. The VM sees no task's data."""
     try:
         launcher.start(vm_id, shape, time.time() + 2 * BOOT_SECONDS, cold=True)
-        Guest(lambda: launcher.agent(vm_id)).wait_ready(BOOT_SECONDS)
+        guest = Guest(lambda: launcher.agent(vm_id))
+        guest.wait_ready(BOOT_SECONDS)
+        guest.warm_up()
         launcher.save_template(vm_id)
     finally:
         with contextlib.suppress(LauncherDown):

@@ -1,0 +1,30 @@
+"""`python -m appliance.images`: builds the guest, with progress. It says nothing when all is cached."""
+
+import argparse
+import sys
+import time
+from pathlib import Path
+
+from appliance.errors import Problem
+from appliance.images import build_guest
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(prog="python -m appliance.images", description="Build the kernel and the images.")
+    parser.add_argument(
+        "--to", type=Path, metavar="DIR", help="also copy them to a folder that FUMEHOOD_GUEST can name"
+    )
+    arguments = parser.parse_args()
+    began = time.monotonic()
+    try:
+        guest = build_guest(lambda step: print(f"[{time.monotonic() - began:3.0f} s] {step}", file=sys.stderr))
+        if arguments.to:
+            guest.export(arguments.to)
+    except (Problem, OSError) as error:
+        sys.exit(f"fumehood: {error}")
+    except KeyboardInterrupt:
+        sys.exit(130)
+
+
+if __name__ == "__main__":
+    main()

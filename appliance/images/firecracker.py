@@ -1,0 +1,52 @@
+"""Fetches the makers' release of Firecracker, pinned by its hash. Only `fumehood bundle` and the tests call this."""
+
+import hashlib
+import io
+import platform
+import tarfile
+from pathlib import Path
+
+import httpx
+
+from appliance.errors import Unavailable
+from appliance.images.cache import Progress, cached, silent
+
+RELEASE = "v1.16.1"
+URL = "https://github.com/firecracker-microvm/firecracker/releases/download/{release}/firecracker-{release}-{arch}.tgz"
+SHA256 = {
+    "x86_64": "382a02a869e4d6d5cb14c40577f9545e8458021ea8b0b2d3fc10ec14d9c242e6",
+    "aarch64": "8d0e69f6d6f9a1724551f607f18504052c16c1828ee3d4d7b6e6c73380871e0e",
+}
+NOTICES = ("LICENSE", "NOTICE", "THIRD-PARTY")
+
+
+def download(progress: Progress = silent, arch: str = platform.machine()) -> Path:
+    """A cached folder with `firecracker`, `jailer` and their notices, fit for FUMEHOOD_FIRECRACKER."""
+    if arch not in SHA256:
+        raise Unavailable(f"Firecracker has no release for {arch}")
+    url = URL.format(release=RELEASE, arch=arch)
+
+    def build(folder: Path) -> None:
+        progress(f"firecracker: downloading {RELEASE}")
+        try:
+            archive = httpx.get(url, follow_redirects=True, timeout=60).raise_for_status().content
+        except httpx.HTTPError as error:
+            raise Unavailable(
+                f"cannot download {url} ({str(error).partition(chr(10))[0]}); "
+                "put `firecracker` and `jailer` in a folder, and name it in FUMEHOOD_FIRECRACKER"
+            ) from None
+        unpack(archive, folder, arch)
+
+    return cached("firecracker", f"{RELEASE}-{arch}", build, progress)
+
+
+def unpack(archive: bytes, folder: Path, arch: str = platform.machine()) -> None:
+    """Takes the two programs and the notices out of the release's archive, if it is the pinned one."""
+    if (found := hashlib.sha256(archive).hexdigest()) != SHA256[arch]:
+        raise Unavailable(f"this is not Firecracker {RELEASE} for {arch}: its SHA-256 is {found}, not {SHA256[arch]}")
+    with tarfile.open(fileobj=io.BytesIO(archive)) as tar:
+        for member in tar:
+            name = Path(member.name).name.removesuffix(f"-{RELEASE}-{arch}")
+            if name in ("firecracker", "jailer", *NOTICES) and (content := tar.extractfile(member)):
+                (folder / name).write_bytes(content.read())
+                (folder / name).chmod(0o644 if name in NOTICES else 0o755)
