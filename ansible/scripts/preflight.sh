@@ -1,0 +1,152 @@
+#!/bin/bash
+# Checks a bundle and this host, and changes nothing. It needs only what every Debian system has.
+# Usage: preflight.sh BUNDLE NAME PORT [bundle] [host]      (an empty NAME or PORT means the remembered one)
+# Names every failure on stderr, with its remedy. With none, `host` prints what the playbook needs to know, as JSON.
+set -uo pipefail
+export LC_ALL=C
+
+DATA=/var/lib/fumehood SETTINGS=/etc/fumehood DATA_NEEDS_MIB=4096
+failures=0
+
+fail() {
+    printf 'FAILED: %s\n        %s\n' "$1" "$2" >&2
+    failures=$((failures + 1))
+}
+
+# value KEY FILE...: the last KEY=value line of the files that exist.
+value() {
+    cat "${@:2}" 2>/dev/null | sed -n "s/^$1=//p" | tail -n 1 | tr -d "\"'\r"
+}
+
+check_bundle() {
+    local remedy="Unpack the bundle again into an empty folder. If that does not help, carry it across again." report line
+    if ! report=$(cd "$bundle" && sha256sum --check --strict --quiet SHA256SUMS 2>&1); then
+        fail "the bundle is damaged or incomplete: $(sed -n 's/: FAILED.*//p' <<<"$report" | head -n 10 | paste -sd ' ' |
+            grep . || echo SHA256SUMS)" "$remedy"
+        return
+    fi
+    # A file that the manifest omits is unsigned, and a manifest that was cut short omits some.
+    while read -r line; do
+        fail "the bundle has a file that its manifest does not list: $line" "Move it out of the bundle's folder. $remedy"
+    done < <(comm -23 <(cd "$bundle" && find . ! -type d ! -path ./SHA256SUMS ! -path ./SHA256SUMS.sig -printf '%P\n' | sort) \
+        <(cut -c 67- "$bundle/SHA256SUMS" | sort) | head -n 10)
+}
+
+check_system() {
+    [[ $(value ID /etc/os-release) == debian && $(value VERSION_ID /etc/os-release) == 13 ]] ||
+        fail "this host runs $(value PRETTY_NAME /etc/os-release), and the bundle is for Debian 13" "Install it on Debian 13."
+    [[ $(uname -m) == x86_64 ]] || fail "this host is $(uname -m), and the bundle is for x86_64" "Use an x86_64 host."
+    [[ -d /run/systemd/system ]] || fail "systemd is not running" "Install systemd-sysv and reboot."
+}
+
+check_virtualisation() {
+    local trial="For a trial without it, build the bundle with --runtime qemu." controller
+    if ! grep -qwE 'vmx|svm' /proc/cpuinfo; then
+        fail "KVM is unusable: the CPU shows neither vmx nor svm" \
+            "Turn on VT-x or AMD-V in the firmware, or nested virtualisation in the hypervisor. $trial"
+    elif [[ ! -c /dev/kvm ]] || ! (: <>/dev/kvm) 2>/dev/null; then
+        fail "KVM is unusable: /dev/kvm does not open" "Run 'modprobe kvm_intel' or 'modprobe kvm_amd', and read dmesg. $trial"
+    fi
+    for controller in cpu memory pids; do
+        grep -qsw "$controller" /sys/fs/cgroup/cgroup.controllers && continue
+        fail "cgroup v2 with the $controller controller is not mounted at /sys/fs/cgroup" \
+            "Remove systemd.unified_cgroup_hierarchy=0 and cgroup_disable= from the kernel's command line, and reboot."
+        break
+    done
+}
+
+# nearest PATH: the path, or its closest ancestor that exists.
+nearest() {
+    local path=$1
+    while [[ ! -e $path ]]; do path=$(dirname "$path"); done
+    echo "$path"
+}
+
+check_room() {
+    local free
+    free=$(df --output=avail -m "$(nearest "$1")" | tail -n 1)
+    ((free >= $2)) || fail "$1 has $((free)) MiB free, and needs $2 MiB" "Free some space, or mount a larger disk there."
+}
+
+check_mount() {
+    [[ ,$(findmnt --noheadings --output OPTIONS --target "$(nearest "$1")" | tail -n 1), != *,$2,* ]] ||
+        fail "$1 is on a file system that is mounted $2" "Remount it without $2, or mount another disk there."
+}
+
+check_disks() {
+    if [[ $installed != "$release" ]]; then
+        check_room /opt/fumehood $(($(du -sm "$bundle" | cut -f 1) + 512))
+        check_room $DATA $DATA_NEEDS_MIB
+        [[ -z $installed ]] || check_room /var/backups/fumehood $(($(du -smc $DATA/db $DATA/archive 2>/dev/null | tail -n 1 | cut -f 1) + 64))
+    fi
+    check_mount /opt/fumehood noexec
+    if [[ $runtime == firecracker ]]; then # Each jail holds its own /dev/kvm and its own Firecracker.
+        check_mount $DATA nodev
+        check_mount $DATA noexec
+    fi
+}
+
+# check_port PORT UNIT ITS_PORT REMEDY: nothing listens on the port, unless it is that unit of ours.
+check_port() {
+    [[ $1 == "$3" ]] && systemctl --quiet is-active "$2" 2>/dev/null && return
+    ! grep -qsE "^ *[0-9]+: [0-9A-F]+:$(printf %04X "$1") [0-9A-F:]+ 0A " /proc/net/tcp /proc/net/tcp6 ||
+        fail "another program listens on port $1" "Stop it ('ss -ltnp' names it), or $4."
+}
+
+check_address() {
+    [[ $name =~ ^[a-z0-9]([a-z0-9.-]*[a-z0-9])?$ ]] ||
+        fail "'$name' is not a host name or an IPv4 address" "Give one such as --name fumehood.corp.example."
+    if [[ ! $port =~ ^[1-9][0-9]{0,4}$ ]] || ((port > 65535 || port == web_port)); then
+        fail "'$port' cannot be the HTTPS port" "Give --port a number from 1 to 65535, other than $web_port."
+    else
+        check_port "$port" fumehood-nginx "$(value FUMEHOOD_PUBLIC_PORT $SETTINGS/fumehood.env)" "choose another with --port"
+    fi
+    check_port "$web_port" fumehood-web "$web_port" "set FUMEHOOD_PORT in $SETTINGS/local.env"
+}
+
+# The record is in the settings, so it lasts as long as the data that an uninstall keeps.
+check_direction() {
+    local record=$SETTINGS/release.env ours theirs
+    [[ -f $record && $(value RELEASE $record) != "$release" ]] || return
+    ours=$version-$(value BUILT "$bundle/release.env") theirs=$(value VERSION $record)-$(value BUILT $record)
+    ! dpkg --compare-versions "$ours" lt "$theirs" ||
+        fail "a downgrade is refused: this bundle ($ours) is older than the host's release ($theirs)" \
+            "Use a newer bundle. To go back, see 'Going back' in docs/operations.md."
+    [[ -z $installed || $runtime == firecracker || $(value RUNTIME $record) == qemu ]] ||
+        fail "this host runs Firecracker, and this bundle is for trials with QEMU, which isolates less" \
+            "Use a Firecracker bundle, or run ./install.sh --uninstall first, which keeps the data."
+}
+
+check_host() {
+    version=$(value VERSION "$bundle/release.env")
+    release=$(value RELEASE "$bundle/release.env")
+    runtime=$(value RUNTIME "$bundle/release.env")
+    installed=$(value RELEASE /opt/fumehood/current/release.env)
+    web_port=$(value FUMEHOOD_PORT $SETTINGS/local.env)
+    : "${web_port:=8700}" "${port:=$(value FUMEHOOD_PUBLIC_PORT $SETTINGS/fumehood.env)}" "${port:=443}"
+    : "${name:=$(value FUMEHOOD_PUBLIC_NAME $SETTINGS/fumehood.env)}" "${name:=$(uname -n)}"
+    name=${name,,}
+
+    check_system
+    [[ $runtime == qemu ]] || check_virtualisation
+    check_disks
+    check_address
+    check_direction
+    ((failures)) || cat <<END
+{"version": "$version", "release": "$release", "runtime": "$runtime", "installed": "$installed",
+ "name": "$name", "port": $port, "web_port": $web_port,
+ "running": $(systemctl --quiet is-active fumehood-worker && echo true || echo false),
+ "ipv6": $([[ -e /proc/net/if_inet6 ]] && echo true || echo false),
+ "site_certificate": $([[ -e $SETTINGS/tls/site.crt ]] && echo true || echo false)}
+END
+}
+
+main() {
+    bundle=$1 name=$2 port=$3
+    for part in "${@:4}"; do
+        "check_$part"
+        ((failures == 0)) || { echo "Nothing was changed." >&2 && exit 1; }
+    done
+}
+
+[[ ${BASH_SOURCE[0]} != "$0" ]] || main "$@"

@@ -1,0 +1,25 @@
+---
+- name: Remove releases older than the one before
+  ansible.builtin.command: >-
+    find /opt/fumehood/releases -mindepth 1 -maxdepth 1 ! -name {{ host.release }} ! -name {{ host.installed }}
+    -exec rm -rf {} +
+  when: upgrading
+  changed_when: true
+
+- name: Apply the site's configuration
+  ansible.builtin.shell:
+    cmd: set -o pipefail; base64 --decode | {{ release }}/bin/fumehood apply /dev/stdin
+    executable: /bin/bash
+    # As bytes, since Fumehood reads encodings that Ansible's lookups do not.
+    stdin: "{{ lookup('ansible.builtin.pipe', 'base64 <' ~ fumehood_site | quote) }}"
+  when: fumehood_site is defined
+  register: applied
+  changed_when: "'othing changed' not in applied.stdout"
+
+- name: Say where to go
+  ansible.builtin.debug:
+    msg:
+      - Fumehood {{ host.version }} is running, and ran a task with {{ host.runtime }}.
+      - "Console: https://{{ host.name }}{{ '' if host.port == 443 else ':' ~ host.port }}/"
+      - Sign in as admin. The first password is in /var/lib/fumehood/admin.password
+      - The certificate is {{ certificate }}.crt

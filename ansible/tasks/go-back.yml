@@ -1,0 +1,30 @@
+---
+- name: Keep the cause
+  ansible.builtin.set_fact:
+    cause: >-
+      "{{ ansible_failed_task.name }}" failed:
+      {{ ansible_failed_result.stderr | default(ansible_failed_result.content | default(''), true)
+         | default(ansible_failed_result.msg, true) }}
+
+- name: Report a failure with nothing to go back to
+  ansible.builtin.fail:
+    msg: "{{ cause }} See `journalctl -u 'fumehood-*'`, mend the cause, and run the installer again."
+  when: not upgrading
+
+- name: Put back the old release, its settings and its data
+  ansible.builtin.shell: | # noqa: command-instead-of-module
+    set -eu
+    systemctl stop fumehood.target fumehood-nginx {{ processes }}
+    rm -rf /etc/fumehood
+    cp -a {{ backups }}/settings /etc/fumehood
+    {{ old_release }}/bin/activate
+    {{ old_release }}/bin/fumehood restore --replace --passphrase-file {{ backups }}/passphrase {{ backup.stdout }}
+    rm -rf {{ release }}
+  changed_when: true
+
+- name: Resume
+  ansible.builtin.import_tasks: resume.yml
+
+- name: Report that the upgrade was undone
+  ansible.builtin.fail:
+    msg: The upgrade to {{ host.release }} was undone, and {{ host.installed }} runs again with its data. {{ cause }}

@@ -1,0 +1,49 @@
+---
+- name: Create or migrate the data
+  ansible.builtin.command: "{{ release }}/bin/fumehood init"
+  changed_when: switching
+
+- name: Switch to the release and its units
+  ansible.builtin.command: "{{ release }}/bin/activate"
+  when: switching
+  changed_when: true
+
+# nginx stays down until a task has run, so going back loses nobody's work.
+- name: Start the four processes
+  ansible.builtin.command: systemctl {{ 'restart' if settings is changed else 'start' }} {{ processes }} # noqa: command-instead-of-module
+  changed_when: switching or settings is changed or not host.running
+
+- name: Wait
+  ansible.builtin.import_tasks: wait.yml
+
+- name: Take work again
+  ansible.builtin.command: "{{ release }}/bin/fumehood drain --lift"
+  when: upgrading
+  changed_when: true
+
+- name: Run a task in a VM
+  ansible.builtin.command: timeout 900 {{ release }}/bin/fumehood run --profile none -- echo ready
+  register: first_task
+  changed_when: false
+  failed_when: first_task.rc != 0 or first_task.stdout != 'ready'
+
+- name: Start nginx
+  ansible.builtin.systemd_service:
+    name: fumehood-nginx.service
+    state: "{{ 'restarted' if [nginx, site_certificate, generated_certificate] | select('changed') | list else 'started' }}"
+
+- name: Start Fumehood at boot
+  ansible.builtin.systemd_service:
+    name: fumehood.target
+    enabled: true
+    state: started
+
+- name: Reach the appliance through nginx
+  ansible.builtin.uri:
+    url: https://127.0.0.1:{{ host.port }}/readyz
+    use_proxy: false
+    validate_certs: false # The certificate names the site's address, not loopback.
+  register: front
+  until: front.status == 200
+  retries: 5
+  delay: 2

@@ -1,0 +1,1 @@
+"""Copies an appliance's data into one encrypted file, and back."""

@@ -1,0 +1,164 @@
+"""Puts a backup in place. It is unpacked and checked whole before anything of the appliance's is touched."""
+
+import fcntl
+import json
+import os
+import re
+import shutil
+import sqlite3
+import tarfile
+import tempfile
+from collections.abc import Iterator, Sequence
+from contextlib import ExitStack, closing, contextmanager, suppress
+from dataclasses import dataclass
+from datetime import UTC, datetime
+from pathlib import Path, PurePosixPath
+from typing import IO, Any
+
+import zstandard
+
+from appliance import __version__
+from appliance.backup import contents, envelope
+from appliance.errors import Conflict, Invalid
+from appliance.layout import FOLDERS, Layout, Owners
+
+
+@dataclass(frozen=True)
+class Restored:
+    time: str
+    parts: tuple[str, ...]
+    set_aside: Path | None
+
+
+def restore(
+    layout: Layout, file: IO[bytes], keys: Sequence[Any], owners: Owners | None, *, replace: bool = False
+) -> Restored:
+    """`file` is positioned after its header. Whatever the backup replaces is kept, in a folder beside it."""
+    if layout.database.exists() and not replace:
+        raise Conflict(f"{layout.root} already holds an appliance; --replace sets its data aside and restores")
+    with _stopped(layout), _workspace(layout) as work:
+        staged = Layout(work)
+        description = _unpack(file, keys, staged)
+        _check_database(staged)
+        parts = tuple(description["parts"])
+        for part in parts:
+            _hand_over(work / part, owners)
+        names = [*parts, *contents.loose_files(layout)]
+        return Restored(description["time"], parts, _swap(work, layout.root, names))
+
+
+@contextmanager
+def _stopped(layout: Layout) -> Iterator[None]:
+    """Every process that has the database open holds a lock on part of its file."""
+    with ExitStack() as stack:
+        if layout.database.exists():
+            try:
+                fcntl.lockf(stack.enter_context(layout.database.open("r+b")), fcntl.LOCK_EX | fcntl.LOCK_NB)
+            except BlockingIOError:
+                raise Conflict(
+                    "the appliance is running; stop it first, with `systemctl stop 'fumehood*'` where it is installed"
+                ) from None
+        yield
+
+
+@contextmanager
+def _workspace(layout: Layout) -> Iterator[Path]:
+    existed = layout.root.exists()
+    layout.root.mkdir(mode=0o700, parents=True, exist_ok=True)
+    try:
+        with tempfile.TemporaryDirectory(prefix=".restore-", dir=layout.root) as work:
+            yield Path(work)
+    finally:
+        if not existed:
+            with suppress(OSError):
+                layout.root.rmdir()
+
+
+def _unpack(file: IO[bytes], keys: Sequence[Any], staged: Layout) -> dict[str, Any]:
+    try:
+        with envelope.opened(file, keys) as stream, tarfile.open(fileobj=stream, mode="r|") as archive:
+            description = _description(archive)
+            for part in description["parts"]:
+                (staged.root / part).mkdir()
+            while member := archive.next():
+                _extract(archive, member, staged, description["parts"])
+    except (tarfile.TarError, zstandard.ZstdError) as error:
+        raise Invalid(f"{envelope.DAMAGED} ({error})") from None
+    return description
+
+
+def _description(archive: tarfile.TarFile) -> dict[str, Any]:
+    first = archive.next()
+    content = archive.extractfile(first) if first and first.isfile() and first.name == contents.DESCRIPTION else None
+    try:
+        found = json.loads(content.read(1 << 16) if content else b"")
+        version, time, parts = str(found["version"]), str(found["time"]), set(found["parts"])
+    except (ValueError, KeyError, TypeError):
+        raise Invalid(f"{envelope.DAMAGED} (it does not describe itself)") from None
+    if _numbers(version) > _numbers(__version__):
+        raise Invalid(f"the backup is from Fumehood {version}, and this is {__version__}; upgrade first")
+    if not {*contents.ALWAYS} <= parts <= {*contents.ALWAYS, *contents.OUTPUTS, *contents.IMAGES}:
+        raise Invalid(f"{envelope.DAMAGED} (it lists the wrong parts)")
+    return {"time": time, "parts": sorted(parts)}
+
+
+def _numbers(version: str) -> list[int]:
+    return [int(number) for number in re.findall(r"\d{1,9}", version)[:3]]
+
+
+def _extract(archive: tarfile.TarFile, member: tarfile.TarInfo, staged: Layout, parts: Sequence[str]) -> None:
+    # Anyone who knows a recipient's public key can make a file that decrypts, so its names are not trusted.
+    steps = PurePosixPath(member.name).parts
+    expected = member.name in contents.loose_files(staged) or (len(steps) > 1 and steps[0] in parts)
+    content = archive.extractfile(member) if member.isfile() and expected and ".." not in steps else None
+    if not content:
+        raise Invalid(f"the backup holds {member.name!r}, which no backup of Fumehood's does")
+    path = staged.root / member.name
+    path.parent.mkdir(parents=True, exist_ok=True)
+    with open(os.open(path, os.O_WRONLY | os.O_CREAT | os.O_EXCL, 0o600), "wb") as written:
+        shutil.copyfileobj(content, written, 1 << 20)
+    os.utime(path, (member.mtime, member.mtime))
+
+
+def _check_database(staged: Layout) -> None:
+    if not staged.database.exists():
+        raise Invalid(f"{envelope.DAMAGED} (it has no database)")
+    try:
+        with closing(sqlite3.connect(staged.database)) as database:
+            (verdict,) = database.execute("PRAGMA quick_check(1)").fetchone()
+    except sqlite3.Error as error:
+        verdict = str(error)
+    if verdict != "ok":
+        raise Invalid(f"the database in the backup is damaged: {verdict}")
+
+
+def _hand_over(folder: Path, owners: Owners | None) -> None:
+    """Owners and modes are this host's, whatever they were where the backup was taken."""
+    process, mode = FOLDERS[folder.name]
+    for path in [folder, *folder.rglob("*")]:
+        if owners:
+            os.chown(path, getattr(owners, process), owners.group)
+        path.chmod((mode if owners else 0o700) & (0o7777 if path.is_dir() else 0o666))
+
+
+def _swap(work: Path, root: Path, names: Sequence[str]) -> Path | None:
+    os.sync()
+    aside = Path(tempfile.mkdtemp(prefix=f"replaced-{datetime.now(UTC):%Y%m%dT%H%M%SZ}-", dir=root))
+    moves = [(root / name, aside / name) for name in names if os.path.lexists(root / name)]
+    # The database comes last, so a restore that a power cut interrupts leaves no appliance that is half of each.
+    moves.sort(key=lambda move: move[0].name != "db")
+    moves += [(work / name, root / name) for name in sorted(names, key="db".__eq__) if (work / name).exists()]
+    done: list[tuple[Path, Path]] = []
+    try:
+        for source, target in moves:
+            source.rename(target)
+            done.append((source, target))
+    except BaseException:
+        for source, target in reversed(done):
+            target.rename(source)
+        raise
+    finally:
+        with suppress(OSError):
+            aside.rmdir()
+    os.sync()
+    return aside if aside.exists() else None

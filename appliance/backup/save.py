@@ -1,0 +1,124 @@
+"""Takes a consistent backup while the appliance runs."""
+
+import io
+import json
+import os
+import sqlite3
+import stat
+import tarfile
+import tempfile
+from collections.abc import Iterator
+from contextlib import closing
+from datetime import UTC, datetime
+from pathlib import Path
+from typing import IO
+
+from appliance import __version__
+from appliance.audit.signatures import Ledger
+from appliance.backup import contents, envelope
+from appliance.errors import Conflict, NotFound, Unavailable
+from appliance.layout import Layout
+
+
+def check(layout: Layout, target: Path) -> None:
+    if not layout.database.exists():
+        raise NotFound(f"{layout.root} holds no appliance; name its data folder with --data")
+    if os.path.lexists(target):
+        raise Conflict(f"{target} exists already; choose another name")
+    if not target.parent.is_dir():
+        raise NotFound(f"there is no folder {target.parent} to write the backup in")
+
+
+def save(layout: Layout, target: Path, lock: envelope.Lock, *, outputs: bool = False, images: bool = False) -> None:
+    """Writes `target`, which appears whole or not at all."""
+    check(layout, target)
+    parts = contents.ALWAYS + (contents.OUTPUTS if outputs else ()) + (contents.IMAGES if images else ())
+    description = {"version": __version__, "time": datetime.now(UTC).isoformat(timespec="seconds"), "parts": parts}
+
+    # The database's copy is not encrypted, so it stays on the disk that holds the original.
+    with tempfile.TemporaryDirectory(prefix=".backup-", dir=layout.root) as work:
+        database = Path(work) / layout.database.name
+        checkpoints = _snapshot(layout, database)
+
+        def fill(stream: IO[bytes]) -> None:
+            with tarfile.open(fileobj=stream, mode="w|", bufsize=1 << 20) as archive:
+                _add_bytes(archive, contents.DESCRIPTION, json.dumps(description).encode())
+                with database.open("rb") as copy:
+                    _add_file(archive, str(layout.database.relative_to(layout.root)), copy)
+                for name, content in checkpoints.items():
+                    _add_bytes(archive, name, content)
+                for part in parts:
+                    if part not in ("db", "checkpoints"):
+                        for name, file in _files(layout, part):
+                            _add_file(archive, name, file)
+                for name in contents.loose_files(layout):
+                    if (layout.root / name).exists():
+                        _add_bytes(archive, name, (layout.root / name).read_bytes())
+
+        descriptor, partial = tempfile.mkstemp(prefix=f".{target.name}.", dir=target.parent)
+        try:
+            with open(descriptor, "wb") as written:
+                envelope.write(written, lock, fill)
+                written.flush()
+                os.fsync(descriptor)
+            os.rename(partial, target)
+        finally:
+            Path(partial).unlink(missing_ok=True)
+
+
+def _snapshot(layout: Layout, copy: Path) -> dict[str, bytes]:
+    """Copies the database, and returns checkpoints that agree with that copy.
+
+    They are read first, since a checkpoint newer than the database reads as truncation. An anchor that moves
+    meanwhile lets the worker delete events that the older one still promises, so then both are taken again.
+    """
+    ledger = Ledger(layout.checkpoints)
+    while True:
+        anchor = ledger.anchor()
+        checkpoints = {name: file.read() for name, file in _files(layout, "checkpoints")}
+        _copy_database(layout.database, copy)
+        if ledger.anchor() == anchor:
+            return checkpoints
+
+
+def _copy_database(database: Path, copy: Path) -> None:
+    try:
+        with closing(sqlite3.connect(database, timeout=60)) as live, closing(sqlite3.connect(copy)) as target:
+            live.backup(target)  # In one step, which sees one moment and holds up no writer.
+    except sqlite3.Error as error:
+        raise Unavailable(f"cannot copy {database} to {copy.parent}: {error}") from None
+
+
+def _files(layout: Layout, part: str) -> Iterator[tuple[str, IO[bytes]]]:
+    """Each plain file in a folder, open. Root runs this in other users' folders, so it follows no link."""
+
+    def unless_gone(error: OSError) -> None:
+        if not isinstance(error, FileNotFoundError):
+            raise error
+
+    top = (layout.root / part).resolve()
+    if not top.exists():
+        return
+    for folder, _, names, descriptor in os.fwalk(top, onerror=unless_gone):
+        for name in sorted(names):
+            try:
+                if not stat.S_ISREG(os.lstat(name, dir_fd=descriptor).st_mode):
+                    continue
+                opened = os.open(name, os.O_RDONLY | os.O_NOFOLLOW | os.O_NONBLOCK, dir_fd=descriptor)
+            except FileNotFoundError:
+                continue
+            with open(opened, "rb") as file:
+                yield str(part / Path(folder, name).relative_to(top)), file
+
+
+def _add_file(archive: tarfile.TarFile, name: str, file: IO[bytes]) -> None:
+    facts = os.fstat(file.fileno())
+    member = tarfile.TarInfo(name)
+    member.size, member.mtime, member.mode = facts.st_size, int(facts.st_mtime), 0o600
+    archive.addfile(member, file)
+
+
+def _add_bytes(archive: tarfile.TarFile, name: str, content: bytes) -> None:
+    member = tarfile.TarInfo(name)
+    member.size, member.mtime, member.mode = len(content), int(datetime.now(UTC).timestamp()), 0o600
+    archive.addfile(member, io.BytesIO(content))

@@ -1,0 +1,1 @@
+"""Builds the one archive from which an air-gapped host is installed."""

@@ -1,0 +1,92 @@
+"""Lists what a bundle is made of: a CycloneDX document for scanners, and licence notices for people."""
+
+import json
+import re
+import zipfile
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass
+from datetime import datetime
+from email.parser import BytesParser, Parser
+from pathlib import Path
+from typing import Any
+from urllib.parse import quote
+
+from appliance.bundle.manifest import sha256
+from appliance.machines.programs import find_program, run_program
+
+LICENCE_FILE = re.compile(r"\.dist-info/(licenses/.*[^/]|(LICEN[CS]E|COPYING|NOTICE)[^/]*)$", re.IGNORECASE)
+
+
+@dataclass(frozen=True)
+class Component:
+    place: str  # Where in the bundle it is.
+    name: str
+    version: str
+    purl: str = ""
+    sha256: str = ""
+    licence: str = ""
+    notice: str = ""
+
+
+def of_wheel(wheel: Path, place: str) -> Component:
+    with zipfile.ZipFile(wheel) as archive:
+        names = archive.namelist()
+        metadata = next(name for name in names if re.fullmatch(r"[^/]+\.dist-info/METADATA", name))
+        fields = BytesParser().parsebytes(archive.read(metadata), headersonly=True)
+        texts = [archive.read(name).decode(errors="replace") for name in names if LICENCE_FILE.search(name)]
+    classes = [line.split(" :: ")[-1] for line in fields.get_all("Classifier", []) if line.startswith("License ::")]
+    licence = fields["License-Expression"] or ", ".join(classes) or str(fields["License"] or "").partition("\n")[0]
+    name, version = re.sub(r"[-_.]+", "-", fields["Name"]).lower(), fields["Version"]
+    # Fumehood is in no registry, where a scanner would find a stranger's package of that name.
+    purl = "" if name == "fumehood" else f"pkg:pypi/{name}@{version}"
+    return Component(place, name, version, purl, sha256(wheel), licence, "\n".join(texts))
+
+
+def of_debian(index: str, place: str) -> Iterator[Component]:
+    """The packages of an apt index, or of dpkg's status file."""
+    for paragraph in index.strip().split("\n\n"):
+        fields = Parser().parsestr(paragraph, headersonly=True)
+        name, version = fields["Package"], fields["Version"]
+        source = quote(fields.get("Source", name).split()[0])
+        qualifiers = f"arch={fields['Architecture']}&distro=debian-13&upstream={source}"
+        purl = f"pkg:deb/debian/{quote(name)}@{quote(version, safe=':')}?{qualifiers}"
+        notice = f"See /usr/share/doc/{name}/copyright in it. Debian publishes its source."
+        yield Component(place, name, version, purl, fields.get("SHA256", ""), notice=notice)
+
+
+def of_image(image: Path, place: str) -> Iterator[Component]:
+    status = run_program(find_program("unsquashfs", "squashfs-tools"), "-cat", image, "var/lib/dpkg/status")
+    return of_debian(status.decode(), place)
+
+
+def sbom(components: Iterable[Component], version: str, built: datetime) -> str:
+    def entry(component: Component) -> dict[str, Any]:
+        fields = {
+            "type": "library",
+            "bom-ref": f"{component.place}:{component.name}",
+            "name": component.name,
+            "version": component.version,
+            "purl": component.purl,
+            "hashes": component.sha256 and [{"alg": "SHA-256", "content": component.sha256}],
+            "licenses": component.licence and [{"license": {"name": component.licence}}],
+            "properties": [{"name": "fumehood:place", "value": component.place}],
+        }
+        return {name: value for name, value in fields.items() if value}
+
+    product = {"type": "application", "name": "fumehood", "version": version}
+    document = {
+        "bomFormat": "CycloneDX",
+        "specVersion": "1.6",
+        "version": 1,
+        "metadata": {"timestamp": built.isoformat(timespec="seconds"), "component": product},
+        "components": [entry(component) for component in components],
+    }
+    return json.dumps(document, indent=1) + "\n"
+
+
+def notices(components: Iterable[Component]) -> str:
+    parts = ["This bundle holds the following works, each under its own licence.\n"]
+    for component in components:
+        title = " ".join(filter(None, [component.name, component.version, f"({component.place})"]))
+        parts.append("\n".join(filter(None, [f"== {title}", component.licence, component.notice.strip()])) + "\n")
+    return "\n".join(parts)

@@ -1,0 +1,120 @@
+"""`fumehood backup` and `fumehood restore`"""
+
+import getpass
+import os
+import subprocess
+import sys
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from appliance.cli.host import local_layout, setup_django
+from appliance.errors import Invalid, Problem, Unavailable
+from appliance.layout import Layout, Owners
+
+Data = Annotated[Path | None, typer.Option(help="The data folder, if not this host's appliance.")]
+PassphraseFile = Annotated[Path | None, typer.Option(help="Read the passphrase from this file, instead of asking.")]
+
+
+def backup(
+    file: Annotated[Path, typer.Argument(help="The file to write.")],
+    passphrase_file: PassphraseFile = None,
+    recipient: Annotated[
+        list[str] | None, typer.Option(help="Encrypt to this age or SSH public key instead. May be repeated.")
+    ] = None,
+    outputs: Annotated[bool, typer.Option("--outputs", help="Include tasks' output, artifacts and uploads.")] = False,
+    images: Annotated[bool, typer.Option("--images", help="Include the images.")] = False,
+    data: Data = None,
+) -> None:
+    """Write an encrypted copy of the database, the keys and the audit trail, while the appliance runs."""
+    from appliance.backup import envelope, save
+
+    layout = Layout(data) if data else local_layout()
+    if recipient and passphrase_file:
+        raise Invalid("give either --recipient or --passphrase-file")
+    save.check(layout, file)
+    if recipient:
+        lock = envelope.Lock.to_recipients(recipient)
+    else:
+        lock = envelope.Lock.with_passphrase(_passphrase(passphrase_file, confirm=True))
+    _record(layout, "backup.started", file=str(file), recipients=recipient or [])
+    save.save(layout, file, lock, outputs=outputs, images=images)
+    print(f"Wrote {file} ({file.stat().st_size / 2**20:.1f} MiB).")
+
+
+def restore(
+    file: Annotated[Path, typer.Argument(help="A file that `fumehood backup` wrote.")],
+    passphrase_file: PassphraseFile = None,
+    identity: Annotated[Path | None, typer.Option(help="The age identity or SSH private key of a recipient.")] = None,
+    replace: Annotated[bool, typer.Option("--replace", help="Set aside the appliance that is in the folder.")] = False,
+    data: Data = None,
+) -> None:
+    """Bring back a backup, on this host or another. The appliance must be stopped."""
+    from appliance.backup import envelope
+    from appliance.backup.restore import restore as put_in_place
+
+    layout = Layout(data) if data else local_layout()
+    with file.open("rb") as opened:
+        wrapped_key = envelope.read_header(opened)
+        if identity and not wrapped_key:
+            keys = envelope.identities(identity.read_text(errors="replace"))
+        elif wrapped_key and not identity:
+            keys = envelope.unwrap(wrapped_key, _passphrase(passphrase_file, confirm=False))
+        elif wrapped_key:
+            raise Invalid(f"{file} has a passphrase; leave out --identity")
+        else:
+            raise Invalid(f"{file} is encrypted to a recipient; give its private key with --identity")
+        restored = put_in_place(layout, opened, keys, Owners.configured(), replace=replace)
+    print(f"Restored the backup of {restored.time} to {layout.root}: {', '.join(restored.parts)}.")
+    if restored.set_aside:
+        print(f"What it replaced is in {restored.set_aside}; delete that when you no longer need it.")
+    _settle(layout)
+    _record(layout, "backup.restored", file=str(file), taken=restored.time)
+
+
+def _settle(layout: Layout) -> None:
+    """Migrates what an older version wrote, and checks the chain."""
+    init = [sys.executable, "-P", "-m", "appliance.cli", "init"]
+    if subprocess.run(init, env=os.environ | {"FUMEHOOD_DATA": str(layout.root)}, check=False).returncode:
+        raise Unavailable("the data is in place, but not ready; mend the cause above, and run `fumehood init`")
+    setup_django(layout)
+    from appliance.audit import verification
+
+    if verification.verify().ok:
+        print("The audit chain verifies.")
+    else:
+        print("fumehood: the audit chain in this backup is broken; see `fumehood audit verify`", file=sys.stderr)
+
+
+def _record(layout: Layout, kind: str, **detail: object) -> None:
+    """A backup holds the keys, so it is audited. But a database that takes no writes is when one is needed most."""
+    setup_django(layout)
+    from django.db import DatabaseError
+
+    from appliance.audit import chain
+
+    try:
+        chain.record(kind, actor="system", detail=detail | {"by": os.environ.get("SUDO_USER") or getpass.getuser()})
+    except (DatabaseError, Problem) as error:
+        print(f"fumehood: this is not in the audit trail: {error}", file=sys.stderr)
+
+
+def _passphrase(file: Path | None, *, confirm: bool) -> str:
+    if file:
+        try:
+            passphrase = file.read_text(encoding="utf-8-sig").removesuffix("\n")
+        except UnicodeDecodeError:
+            raise Invalid(f"{file} is not UTF-8 text") from None
+    elif sys.stdin.isatty():
+        passphrase = typer.prompt("Passphrase", hide_input=True, confirmation_prompt=confirm, err=True)
+    else:
+        raise Invalid("there is no terminal to ask for the passphrase on; give --passphrase-file")
+    if not passphrase.strip():
+        raise Invalid("the passphrase is empty")
+    return passphrase
+
+
+def register(app: typer.Typer) -> None:
+    app.command()(backup)
+    app.command()(restore)
