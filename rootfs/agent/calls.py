@@ -1,0 +1,72 @@
+"""Puts the agent's parts together, and names the calls that the host may make."""
+
+import os
+import shutil
+from functools import partial
+
+from . import accounts, archives, globs, linux
+from .additions import Additions
+from .commands import Commands
+from .defaults import Defaults
+from .files import Files
+from .identity import Identity
+from .server import Call
+from .spawner import Spawner
+from .spool import Spool
+from .watchers import Watchers
+from .wire import Document, Wire
+
+# What most work begins with. Read once before the snapshot, their pages are shared by every clone.
+_REHEARSALS = [
+    ["python3", "-Bc", "import json, ssl"],
+    ["curl", "--version"],
+    ["git", "--version"],
+    ["bash", "-c", ":"],
+    ["sh", "-c", ":"],
+    ["true"],
+]
+
+
+class Agent:
+    def __init__(self, spawner: Spawner, spool: Spool, random_device: int) -> None:
+        accounts.ensure_default_user()
+        defaults, additions = Defaults(), Additions()
+        files, watchers = Files(defaults), Watchers(defaults)
+        self._spawner = spawner
+        self._commands = commands = Commands(spawner, spool, defaults)
+        self.calls: dict[str, Call] = {
+            "ping": lambda _: {},
+            "warm_up": self._warm_up,
+            "prepare": Identity(defaults, additions, random_device).prepare,
+            "export_root": partial(archives.export_root, additions),
+            "start": commands.start,
+            "read": commands.read,
+            "write_stdin": commands.write_stdin,
+            "signal": commands.signal,
+            "resize": commands.resize,
+            "commands": commands.describe_all,
+            "put": files.put,
+            "get": files.get,
+            "stat": files.stat,
+            "listdir": files.listdir,
+            "mkdir": files.mkdir,
+            "move": files.move,
+            "remove": files.remove,
+            "unpack": partial(archives.unpack, defaults),
+            "glob": partial(globs.glob, defaults),
+            "watch": watchers.watch,
+            "changes": watchers.changes,
+            "unwatch": watchers.unwatch,
+        }
+
+    def _warm_up(self, _: Wire) -> Document:
+        for argv in _REHEARSALS:
+            if shutil.which(argv[0], path="/usr/local/bin:/usr/bin:/bin"):
+                self._commands.rehearse(argv)
+        self._spawner.restock()
+        root = os.open("/", os.O_RDONLY)
+        try:
+            linux.syncfs(root)  # Or every clone would write the same dirty pages back.
+        finally:
+            os.close(root)
+        return {}

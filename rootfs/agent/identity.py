@@ -1,0 +1,84 @@
+"""Makes a clone of a snapshot a machine of its own: randomness, time, names, trust and configuration."""
+
+import fcntl
+import hashlib
+import socket
+import struct
+import threading
+import time
+
+from .additions import Additions
+from .defaults import Defaults
+from .resolver import RESOLVER
+from .trust import Trust
+from .wire import Document, Wire
+
+_RNDADDENTROPY = 0x40085203
+_RNDRESEEDCRNG = 0x5207
+
+
+def reseed(random_device: int, entropy: bytes) -> None:
+    """Adding entropy is not enough: the kernel would go on with the snapshot's key for up to a minute."""
+    fcntl.ioctl(random_device, _RNDADDENTROPY, struct.pack("ii", len(entropy) * 8, len(entropy)) + entropy)
+    fcntl.ioctl(random_device, _RNDRESEEDCRNG)
+
+
+def set_clock(now: float) -> None:
+    time.clock_settime(time.CLOCK_REALTIME, now)
+
+
+class Identity:
+    def __init__(self, defaults: Defaults, additions: Additions, random_device: int) -> None:
+        self._defaults, self._additions, self._random_device = defaults, additions, random_device
+        self._lock = threading.Lock()
+        self._trust = Trust(additions)
+        self._files: dict[str, str] = {}
+        self._prepared = False
+        additions.write("/etc/resolv.conf", f"nameserver {RESOLVER}\n".encode())
+        self._write_names("sandbox")
+
+    def prepare(
+        self,
+        wire: Wire,
+        hostname: str,
+        now: float,
+        ca_pem: str | None,
+        env: dict[str, str] | None,
+        files: dict[str, str] | None,
+        user: str | None,
+        cwd: str | None,
+    ) -> Document:
+        defaults = self._defaults
+        with self._lock:
+            set_clock(now)
+            reseed(self._random_device, wire.data)
+            socket.sethostname(hostname)
+            defaults.env = defaults.env if env is None else env
+            defaults.user = defaults.user if user is None else user
+            defaults.cwd = defaults.cwd if cwd is None else cwd
+            try:
+                self._write_names(hostname)
+                if ca_pem:
+                    self._trust.add(ca_pem.encode())
+                    defaults.trust_env = self._trust.environment
+                if files is not None:
+                    self._write_files(files)
+            except OSError:
+                # A workload that has filled its disk or wrecked its /etc must still be able to resume.
+                if not self._prepared:
+                    raise
+            self._prepared = True
+        return {}
+
+    def _write_names(self, hostname: str) -> None:
+        hosts = f"\n127.0.0.1 localhost\n::1 localhost\n127.0.1.1 {hostname}\n"
+        self._additions.write("/etc/hostname", f"{hostname}\n".encode())
+        self._additions.write("/etc/machine-id", hashlib.sha256(hostname.encode()).hexdigest()[:32].encode() + b"\n")
+        self._additions.append("/etc/hosts", hosts.encode())
+
+    def _write_files(self, files: dict[str, str]) -> None:
+        for path in self._files.keys() - files.keys():
+            self._additions.withdraw(path)
+        for path, text in files.items():
+            self._additions.write(path, text.encode())
+        self._files = files
