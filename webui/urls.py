@@ -1,8 +1,12 @@
-"""The three doors."""
+"""The probes and the three doors."""
 
 from django.urls import include, path
 
+from webui import probes
+
 urlpatterns = [
+    path("healthz", probes.healthz),
+    path("readyz", probes.readyz),
     path("api/v1/", include("webui.api.urls")),
     path("", include("webui.e2b.urls")),
     path("", include("webui.console.urls")),

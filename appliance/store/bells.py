@@ -24,6 +24,17 @@ def ring(topic: str, *processes: str) -> None:
                 sender.sendto(topic.encode(), name)
 
 
+def is_listening(process: str) -> bool:
+    """Whether `process` runs. Each begins to listen once it is ready."""
+    with socket.socket(socket.AF_UNIX, socket.SOCK_DGRAM) as probe:
+        try:
+            with short_name(settings.LAYOUT.bells / process) as name:
+                probe.connect(name)
+        except OSError:
+            return False
+    return True
+
+
 def listen(process: str) -> None:
     """Start delivering the bells that are rung for `process`, which is this one."""
     path = settings.LAYOUT.bells / process

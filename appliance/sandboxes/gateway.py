@@ -1,0 +1,115 @@
+"""The gateway process: the proxy, with the database as its source of grants and its sink for events."""
+
+import logging
+import socket
+import threading
+
+from django.conf import settings
+
+from appliance.access import bounds
+from appliance.audit import chain
+from appliance.audit.checkpoints import Signer
+from appliance.egress import grants
+from appliance.errors import Invalid
+from appliance.gateway.contract import Event, Grant, Secret, Snapshot
+from appliance.gateway.keys import Keys
+from appliance.policy import parse_narrowing
+from appliance.sandboxes import host, transitions
+from appliance.sandboxes.models import Sandbox
+from appliance.sandboxes.states import State
+from appliance.store import bells, generation
+
+log = logging.getLogger(__name__)
+
+CHECKPOINT_SECONDS = 2
+
+
+class Source:
+    def generation(self) -> int:
+        return generation.current()
+
+    def load(self) -> Snapshot:
+        # The generation is read first: a change during these reads moves it, and everything is loaded again.
+        current = generation.current()
+        running = Sandbox.objects.filter(state=State.RUNNING, ending="").select_related("owner__role")
+        profiles: dict[str, grants.Effective] = {}
+        granted = [_grant(one, profiles) for one in running.defer("env", "labels", "command", "image_config")]
+        return Snapshot(
+            generation=current,
+            lockdown=bool(grants.lockdown()),
+            hosts=grants.hosts(),
+            trusted_cas=grants.trusted_cas(),
+            own_ports=grants.own_ports(),
+            grants=[grant for grant in granted if grant],
+        )
+
+    def epoch(self) -> object:
+        return host.launcher().status().epoch
+
+    def listener(self, vm_id: str) -> socket.socket:
+        return host.launcher().egress(vm_id)
+
+
+def _grant(sandbox: Sandbox, profiles: dict[str, grants.Effective]) -> Grant | None:
+    # The worker stops such work too, but egress must not wait for a worker that may be down.
+    if bounds.why_not(sandbox.owner, sandbox.profile, sandbox.secrets, sandbox.image):
+        return None
+    try:
+        if sandbox.profile not in profiles:
+            profiles[sandbox.profile] = grants.profile(sandbox.profile)
+        narrowing = parse_narrowing(**sandbox.narrowing)
+    except Invalid as error:
+        log.error("%s has no egress: %s", sandbox, error)
+        return None
+    profile = profiles[sandbox.profile]
+    return Grant(
+        sandbox=sandbox.id,
+        task=sandbox.id if sandbox.is_task else "",
+        owner=sandbox.owner_name,
+        token_id=sandbox.token_id,
+        vm_id=sandbox.vm_id,
+        profile_name=sandbox.profile,
+        profile=profile.compiled,
+        narrowing=narrowing,
+        secrets=[
+            Secret(one.name, one.auth, one.send_to, bytes(one.sealed), sandbox.placeholder(one.name) if one.env else "")
+            for one in grants.secrets(profile, sandbox.secrets)
+        ],
+        stop_after_denials=profile.stop_after_denials,
+    )
+
+
+class Sink:
+    def commit(self, events: list[Event]) -> list[int]:
+        return chain.append(events)
+
+    def trip(self, sandbox: str, why: str) -> None:
+        transitions.end(sandbox, State.STOPPED, why)
+
+
+def main() -> None:
+    from appliance.gateway.server import Gateway
+
+    keys = Keys.load_or_create(settings.LAYOUT)
+    gateway = Gateway(Source(), Sink(), keys)
+    stopping = threading.Event()
+    signing = threading.Thread(target=_sign, args=(Signer(settings.LAYOUT, keys.checkpoint), stopping), daemon=True)
+    signing.start()
+    bells.subscribe("generation", gateway.wake)
+    bells.listen("gateway")
+    gateway.run()
+    stopping.set()
+    signing.join(5)
+
+
+def _sign(signer: Signer, stopping: threading.Event) -> None:
+    """Sign the head of the chain every few seconds, and once more at the end."""
+    while True:
+        last = stopping.is_set()
+        try:
+            signer.tick()
+        except Exception as error:
+            log.error("no checkpoint could be signed: %s", error)
+        if last:
+            return
+        stopping.wait(CHECKPOINT_SECONDS)

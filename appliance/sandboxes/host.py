@@ -1,0 +1,67 @@
+"""What this host can give to sandboxes, and the way to its VMs."""
+
+import os
+import shutil
+
+from django.conf import settings
+
+from appliance import environment
+from appliance.errors import Unavailable
+from appliance.machines.client import Launcher
+from appliance.machines.guest import Guest
+from appliance.store.models import Setting
+
+MIB = 1 << 20
+VM_OVERHEAD_MIB = 32
+
+
+def launcher() -> Launcher:
+    return Launcher(settings.LAYOUT.launcher_socket)
+
+
+def guest(vm_id: str, patience: float = 30.0) -> Guest:
+    return Guest(lambda: launcher().agent(vm_id), patience)
+
+
+def memory_budget_mib() -> int:
+    """The memory that all VMs together may be promised."""
+    total = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE") // MIB
+    return environment.integer("MEMORY_MIB", total - max(512, total // 10))
+
+
+def limits() -> dict[str, int]:
+    """The host's limits, which hold where a role has none of its own or a higher one."""
+    return {
+        "vcpus": min(os.cpu_count() or 1, 32),
+        "memory_mib": memory_budget_mib() - VM_OVERHEAD_MIB,
+        "disk_mib": environment.integer("MAX_DISK_MIB", 65536),
+        "timeout": environment.integer("MAX_TIMEOUT", 7 * 86400),
+        "concurrent": environment.integer("MAX_RUNNING", 128),
+        "queued": environment.integer("MAX_QUEUED", 1000),
+        "paused_mib": environment.integer("MAX_PAUSED_MIB", 32768),
+    }
+
+
+def starting_limit() -> int:
+    """How many VMs start at once. More would only share the same processors."""
+    return environment.integer("MAX_STARTING", max(2, os.cpu_count() or 1)) or 1
+
+
+def lack_of_room(needed: int = 0) -> str:
+    """Why the data disk cannot take `needed` more bytes, or nothing. The reserve is for the audit trail."""
+    free, reserve = shutil.disk_usage(settings.LAYOUT.root).free, environment.integer("RESERVE_MIB", 128)
+    if free - needed >= reserve * MIB:
+        return ""
+    return f"the appliance's data disk is full: {free // MIB} MiB are free, and it keeps {reserve} MiB in reserve"
+
+
+def require_room(needed: int = 0) -> None:
+    if why := lack_of_room(needed):
+        raise Unavailable(why)
+
+
+def require_open() -> None:
+    """Refuse new work while the appliance could not do it."""
+    if Setting.read("draining", False):
+        raise Unavailable("the appliance is being drained for maintenance and takes no new work; try again later")
+    require_room()

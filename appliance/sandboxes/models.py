@@ -1,0 +1,165 @@
+"""Sandboxes, and the images and uploads that go into them. A task is a sandbox that runs one command."""
+
+import hmac
+import secrets
+from pathlib import Path
+
+from django.conf import settings
+from django.db import models
+from django.utils import timezone
+
+from appliance.machines.client import Shape
+from appliance.sandboxes.states import FINAL, State
+
+
+def new_id() -> str:
+    return secrets.token_hex(10)
+
+
+class Image(models.Model):
+    name = models.CharField(max_length=64, unique=True)
+    digest = models.CharField(max_length=71)
+    size = models.BigIntegerField()
+    origin = models.CharField(max_length=200, blank=True)
+    # What a container image brings along: `env` (a mapping), `user` and `workdir`.
+    config = models.JSONField(default=dict)
+    created_at = models.DateTimeField(default=timezone.now)
+
+    def __str__(self) -> str:
+        return self.name
+
+
+class Upload(models.Model):
+    id = models.CharField(primary_key=True, max_length=20, default=new_id)
+    owner = models.ForeignKey(settings.AUTH_USER_MODEL, null=True, on_delete=models.SET_NULL, related_name="+")
+    size = models.BigIntegerField()
+    sha256 = models.CharField(max_length=64)
+    is_tar = models.BooleanField(default=False)
+    created_at = models.DateTimeField(default=timezone.now)
+
+    def __str__(self) -> str:
+        return self.id
+
+    @property
+    def path(self) -> Path:
+        return settings.LAYOUT.uploads / self.id
+
+
+class Kind(models.TextChoices):
+    TASK = "task"
+    SANDBOX = "sandbox"
+
+
+class Sandbox(models.Model):
+    number = models.BigAutoField(primary_key=True)  # Orders lists and the queue, whatever the clock does.
+    id = models.CharField(unique=True, max_length=20, default=new_id)
+    kind = models.CharField(max_length=8, choices=Kind)
+
+    owner = models.ForeignKey(settings.AUTH_USER_MODEL, null=True, on_delete=models.SET_NULL, related_name="+")
+    owner_name = models.CharField(max_length=64, db_index=True)  # Outlives the account.
+    token_id = models.CharField(max_length=64, blank=True)
+    idempotency_key = models.CharField(max_length=255, blank=True)
+    request_hash = models.CharField(max_length=64, blank=True)
+
+    image = models.CharField(max_length=64)
+    image_digest = models.CharField(max_length=71)
+    image_config = models.JSONField(default=dict)
+    profile = models.CharField(max_length=64)
+    narrowing = models.JSONField(default=dict)  # `allow` and `deny` lists that restrict the profile further.
+    secrets = models.JSONField(default=list)
+    placeholder_seed = models.CharField(max_length=64)
+    vcpus = models.IntegerField()
+    memory_mib = models.IntegerField()
+    disk_mib = models.IntegerField()
+    timeout = models.IntegerField()
+    env = models.JSONField(default=dict)
+    labels = models.JSONField(default=dict)
+
+    command = models.JSONField(default=list)
+    workdir = models.TextField(blank=True)
+    root = models.BooleanField(default=False)
+    artifact_globs = models.JSONField(default=list)
+    artifacts = models.JSONField(default=list)  # `path` and `size`; the content lies under its index in this list.
+    exit_code = models.IntegerField(null=True)
+    truncated = models.BooleanField(default=False)
+    outputs_pruned = models.BooleanField(default=False)
+
+    on_timeout = models.CharField(max_length=8, default="destroy")  # Or `pause`.
+    parent = models.CharField(max_length=20, blank=True)
+    snapshot_id = models.CharField(max_length=20, blank=True)  # What it is paused in, or is to be restored from.
+    snapshot_mib = models.IntegerField(default=0)
+
+    state = models.CharField(max_length=10, choices=State, default=State.QUEUED)
+    ending = models.CharField(max_length=10, blank=True)  # The final state that the worker is bringing it to.
+    error = models.TextField(blank=True)
+    attempts = models.IntegerField(default=0)
+    vm_id = models.CharField(max_length=20, blank=True)
+    runtime = models.CharField(max_length=16, blank=True)
+    start_kind = models.CharField(max_length=8, blank=True)  # pool, restore or boot
+
+    created_at = models.DateTimeField(default=timezone.now)
+    claimed_at = models.DateTimeField(null=True)
+    started_at = models.DateTimeField(null=True)
+    ended_at = models.DateTimeField(null=True)
+    deadline = models.DateTimeField(null=True)
+
+    class Meta:
+        indexes = [
+            models.Index(fields=["state"], name="sandbox_state"),
+            models.Index(fields=["profile"], name="sandbox_profile"),
+            models.Index(fields=["kind"], name="sandbox_long_lived", condition=models.Q(kind="sandbox")),
+        ]
+        constraints = [
+            models.UniqueConstraint(
+                fields=["owner", "idempotency_key"], condition=~models.Q(idempotency_key=""), name="one_task_per_key"
+            )
+        ]
+
+    def __str__(self) -> str:
+        return f"{self.kind} {self.id}"
+
+    @property
+    def is_task(self) -> bool:
+        return self.kind == Kind.TASK
+
+    @property
+    def is_final(self) -> bool:
+        return self.state in FINAL
+
+    @property
+    def has_egress(self) -> bool:
+        return self.state == State.RUNNING and not self.ending
+
+    @property
+    def shape(self) -> Shape:
+        return Shape(self.image_digest, self.vcpus, self.memory_mib, self.disk_mib)
+
+    @property
+    def folder(self) -> Path:
+        return settings.LAYOUT.outputs / self.id
+
+    @property
+    def topic(self) -> str:
+        """The bell that rings when its state or its output changes."""
+        return f"sandbox:{self.id}"
+
+    @property
+    def event_fields(self) -> dict[str, str]:
+        return {"sandbox": self.id, "task": self.id if self.is_task else "", "profile": self.profile}
+
+    def placeholder(self, secret: str) -> str:
+        """What the guest holds in place of a secret. A fork keeps its parent's, which its processes remember."""
+        digest = hmac.new(self.placeholder_seed.encode(), secret.encode(), "sha256")
+        return f"fumehood-placeholder-{digest.hexdigest()[:32]}"
+
+
+class InputFile(models.Model):
+    """A file that is put into a task's guest before its command starts."""
+
+    sandbox = models.ForeignKey(Sandbox, on_delete=models.CASCADE, related_name="inputs")
+    path = models.TextField()
+    text = models.TextField(blank=True)
+    upload = models.ForeignKey(Upload, null=True, on_delete=models.PROTECT)
+
+    def __str__(self) -> str:
+        return self.path

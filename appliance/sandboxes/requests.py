@@ -1,0 +1,108 @@
+"""What a request for a task or a sandbox may say, and the row that it becomes."""
+
+import secrets
+from collections.abc import Mapping
+from typing import Any
+
+from appliance import schemas
+from appliance.access import bounds, references
+from appliance.access.callers import Caller
+from appliance.egress import grants
+from appliance.errors import Invalid
+from appliance.machines.model import BOUNDS
+from appliance.policy import parse_narrowing
+from appliance.sandboxes import host
+from appliance.sandboxes.models import Image, Kind, Sandbox
+
+ID = {"type": "string", "pattern": "^[0-9a-f]{20}$", "x-expects": "an id of 20 hexadecimal characters"}
+PATH = {"type": "string", "minLength": 1, "maxLength": 4096}
+ARGUMENT = {"type": "string", "maxLength": 131071}  # What Linux allows for one.
+COMMAND = schemas.array(ARGUMENT, 4096, minItems=1, description="The program and its arguments. No shell reads them.")
+ENV = schemas.mapping(schemas.VARIABLE, ARGUMENT, 256)
+TIMEOUT = schemas.integer(description="Seconds, counted from `running`.")
+
+COMMON: dict[str, schemas.Schema] = {
+    "image": schemas.NAME,
+    "profile": schemas.NAME,
+    "secrets": schemas.array(schemas.NAME, 64),
+    "env": ENV,
+    "timeout": TIMEOUT,
+    **{name: schemas.integer(least) for name, (least, _) in BOUNDS.items()},
+    "labels": schemas.mapping(
+        {"type": "string", "minLength": 1, "maxLength": 128}, {"type": "string", "maxLength": 1024}, 64
+    ),
+}
+
+FILE = schemas.record(
+    {"path": PATH, "text": schemas.STRING, "upload": ID},
+    ["path"],
+    description="A file from `text` or from an `upload`. An uploaded tar is unpacked into the folder `path`.",
+)
+TASK = schemas.record(
+    {
+        "command": COMMAND,
+        **COMMON,
+        "workdir": PATH,
+        "root": schemas.BOOLEAN,
+        "files": schemas.array(FILE, 1000),
+        "artifacts": schemas.array(PATH, 100, description="Globs of the files to keep. `**` crosses folders."),
+    },
+    ["command"],
+)
+
+_PLACES = schemas.array({"type": "string", "maxLength": 300}, 1000)
+NETWORK = schemas.record(
+    {"allow": _PLACES, "deny": _PLACES, "deny_all": schemas.BOOLEAN},
+    description="Host names, `*.domain`, addresses and ranges that narrow the profile. They never widen it.",
+)
+SANDBOX = schemas.record({**COMMON, "network": NETWORK, "on_timeout": {"enum": ["destroy", "pause"]}})
+
+
+def build(caller: Caller, kind: Kind, request: Mapping[str, Any]) -> Sandbox:
+    """The unsaved row for a request that its schema has passed. Raises unless the role allows all of it."""
+    asked = bounds.resolve(caller, request, host.limits())
+    image = Image.objects.filter(name=asked["image"]).first()
+    if image is None:
+        raise Invalid(references.missing("image", asked["image"], references.names("image")), field="image")
+    env = asked.get("env", {})
+    grants.check(asked["profile"], asked["secrets"], env)
+    parse_narrowing(**asked.get("network", {}))
+
+    sandbox = Sandbox(
+        kind=kind,
+        owner=caller.account if caller.account.pk else None,
+        owner_name=caller.name,
+        token_id=caller.token_id,
+        image_digest=image.digest,
+        image_config=image.config,
+        narrowing=asked.get("network", {}),
+        placeholder_seed=secrets.token_hex(16),
+        env=env,
+        labels=asked.get("labels", {}),
+        **{name: asked[name] for name in ("image", "profile", "secrets", "timeout", *BOUNDS)},
+    )
+    sandbox.shape  # noqa: B018  Refuses a role's default that no VM can have.
+    return sandbox
+
+
+def summary(sandbox: Sandbox) -> dict[str, Any]:
+    """What the audit trail keeps of a request. Values of variables may be credentials, so only their names."""
+    sizes = {name: getattr(sandbox, name) for name in ("timeout", *BOUNDS)}
+    return {
+        "image": sandbox.image,
+        "image_digest": sandbox.image_digest,
+        "granted_secrets": sandbox.secrets,
+        "env": sorted(sandbox.env),
+        **sizes,
+    }
+
+
+def shortened(command: list[str], most: int = 4096) -> list[str]:
+    """A command line cut to a size that an event can hold."""
+    kept = []
+    for argument in command:
+        if len(argument) >= most:
+            return [*kept, argument[:most] + "…"]
+        kept.append(argument)
+        most -= len(argument) + 1
+    return kept

@@ -1,0 +1,1 @@
+"""The worker: takes accepted work through its life, and cleans up after any crash."""

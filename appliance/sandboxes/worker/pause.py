@@ -1,0 +1,57 @@
+"""Saves a pausing sandbox and lets go of its VM. If that cannot be done, the sandbox runs on and loses nothing."""
+
+import math
+from contextlib import suppress
+from datetime import datetime, timedelta
+
+from django.db import transaction
+from django.utils import timezone
+
+from appliance import environment
+from appliance.access import bounds
+from appliance.errors import Problem
+from appliance.machines.client import LauncherDown
+from appliance.sandboxes import host, outfit, services, transitions
+from appliance.sandboxes.models import Sandbox
+from appliance.sandboxes.states import State
+
+
+def paused_until() -> datetime:
+    return timezone.now() + timedelta(seconds=environment.number("PAUSED_SECONDS", 7 * 86400))
+
+
+def pause(sandbox: Sandbox) -> None:
+    if sandbox.state != State.PAUSING or sandbox.owner is None:
+        return
+    try:
+        size = math.ceil(_save(sandbox) / host.MIB)
+        bounds.check(sandbox.owner.role, "paused_mib", services.paused_mib(sandbox) + size, host.limits())
+    except LauncherDown:
+        raise
+    except Problem as error:
+        _run_on(sandbox, f"it could not be paused: {error}")
+        return
+    with transaction.atomic():
+        if transitions.move(sandbox, state=State.PAUSED, vm_id="", snapshot_mib=size, deadline=paused_until()):
+            transitions.record(sandbox, "paused", snapshot_mib=size)
+
+
+def _save(sandbox: Sandbox) -> int:
+    launcher = host.launcher()
+    for snapshot in launcher.snapshots():
+        if snapshot.id == sandbox.snapshot_id:  # An earlier worker got this far.
+            return snapshot.size
+    host.require_room(sandbox.memory_mib * host.MIB)
+    return launcher.save(sandbox.vm_id, sandbox.snapshot_id, keep_running=True)
+
+
+def _run_on(sandbox: Sandbox, why: str) -> None:
+    if sandbox.deadline and sandbox.deadline <= timezone.now():
+        transitions.finish(sandbox, State.TIMED_OUT, f"its deadline passed, and {why}")
+        return
+    with suppress(Problem), host.guest(sandbox.vm_id) as guest:
+        guest.wait_ready(10)
+        outfit.prepare(guest, sandbox)  # Its clock may have stood still.
+    with transaction.atomic():
+        if transitions.move(sandbox, state=State.RUNNING, snapshot_id="", snapshot_mib=0, error=why):
+            transitions.record(sandbox, "pause_failed", severity="warning", why=why)

@@ -1,0 +1,40 @@
+"""The worker process: a Huey consumer, with the reconciler and the audit trail's followers beside it."""
+
+import logging
+import threading
+import time
+from collections.abc import Callable
+
+from django.utils.module_loading import autodiscover_modules
+
+from appliance.audit import forwarding, tallies
+from appliance.sandboxes import host
+from appliance.sandboxes.queue import huey
+from appliance.sandboxes.worker import upkeep
+from appliance.sandboxes.worker.reconciler import Reconciler
+from appliance.store import bells
+
+log = logging.getLogger(__name__)
+
+SPARE_THREADS = 14  # Beside those that start VMs. A step may wait on a guest that does not answer.
+FOLLOW_SECONDS = 1
+
+
+def main() -> None:
+    autodiscover_modules("images")  # Its Huey tasks.
+    bells.listen("worker")
+    threading.Thread(target=Reconciler().run, name="reconciler", daemon=True).start()
+    for job in (tallies.catch_up, forwarding.forward):
+        threading.Thread(target=_repeat, args=(job,), name=job.__name__, daemon=True).start()
+    upkeep.prune()
+    workers = host.starting_limit() + SPARE_THREADS
+    huey.create_consumer(workers=workers, worker_type="thread", scheduler_interval=10).run()
+
+
+def _repeat(job: Callable[[], object]) -> None:
+    while True:
+        try:
+            job()
+        except Exception as error:
+            log.warning("%s failed, and will be tried again: %s", job.__name__, error)
+        time.sleep(FOLLOW_SECONDS)

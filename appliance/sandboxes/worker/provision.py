@@ -1,0 +1,140 @@
+"""Gives a starting sandbox its VM, identity and files. No workload runs before this ends, so it may be repeated."""
+
+import threading
+import time
+from contextlib import suppress
+from datetime import timedelta
+
+from django.db import transaction
+from django.utils import timezone
+
+from appliance import environment
+from appliance.errors import Conflict, NotFound, Problem, Unavailable
+from appliance.machines.client import LauncherDown, Machine
+from appliance.machines.guest import Guest, GuestFault
+from appliance.sandboxes import host, outfit, transitions, uploads
+from appliance.sandboxes.models import Sandbox
+from appliance.sandboxes.states import State
+from appliance.sandboxes.worker.pause import paused_until
+from appliance.sandboxes.worker.pool import pool
+
+ATTEMPTS = 3
+STARTING_SECONDS = 1800
+GRACE_SECONDS = 300  # The launcher ends a VM this long after its deadline, if no worker has.
+
+_forking = threading.Lock()
+
+
+class Unfit(Problem):
+    """The request itself cannot be carried out, so that another attempt is of no use."""
+
+
+def provision(sandbox: Sandbox) -> None:
+    if sandbox.state != State.STARTING:
+        return
+    try:
+        start_kind = _start_vm(sandbox)
+        with host.guest(sandbox.vm_id) as guest:
+            _await_agent(guest, sandbox, start_kind)
+            outfit.prepare(guest, sandbox)
+            if sandbox.is_task:
+                _put_inputs(guest, sandbox)
+        host.launcher().set_deadline(sandbox.vm_id, time.time() + sandbox.timeout + GRACE_SECONDS)
+    except LauncherDown:
+        requeue(sandbox, attempts=sandbox.attempts - 1)
+    except (Unavailable, NotFound, OSError) as error:
+        requeue(sandbox, str(error))
+    except Problem as error:
+        _give_up(sandbox, str(error))
+    else:
+        _run(sandbox, start_kind)
+
+
+def requeue(sandbox: Sandbox, cause: str = "", attempts: int | None = None) -> None:
+    attempts = sandbox.attempts if attempts is None else attempts
+    if attempts >= ATTEMPTS:
+        _give_up(sandbox, f"it could not be started in {ATTEMPTS} attempts: {cause}")
+    else:
+        transitions.move(sandbox, state=State.QUEUED, vm_id="", attempts=attempts)
+
+
+def _give_up(sandbox: Sandbox, why: str) -> None:
+    if sandbox.started_at:  # It was being resumed, and its snapshot is still good for a later try.
+        transitions.move(sandbox, state=State.PAUSED, vm_id="", deadline=paused_until(), error=why)
+    else:
+        transitions.finish(sandbox, State.ERROR, why)
+
+
+def _start_vm(sandbox: Sandbox) -> str:
+    deadline = time.time() + STARTING_SECONDS
+    if sandbox.start_kind == "pool":
+        return "pool"
+    host.require_room()
+    if sandbox.snapshot_id:
+        _restore(sandbox, deadline)
+        return "restore"
+    if host.launcher().start(sandbox.vm_id, sandbox.shape, deadline).restored:
+        return "restore"
+    pool.want_template(sandbox.shape)
+    return "boot"
+
+
+def _restore(sandbox: Sandbox, deadline: float) -> Machine:
+    launcher = host.launcher()
+    if sandbox.parent and not sandbox.started_at:
+        with _forking:
+            if sandbox.snapshot_id not in {snapshot.id for snapshot in launcher.snapshots()}:
+                _snapshot_parent(sandbox)
+    return launcher.restore(sandbox.vm_id, sandbox.snapshot_id, deadline)
+
+
+def _snapshot_parent(copy: Sandbox) -> None:
+    parent = Sandbox.objects.get(id=copy.parent)
+    if parent.state != State.RUNNING:
+        raise Conflict(f"its parent {parent.id} was {parent.state} before it could be copied")
+    host.require_room(parent.memory_mib * host.MIB)
+    host.launcher().save(parent.vm_id, copy.snapshot_id, keep_running=True)
+    with suppress(GuestFault), host.guest(parent.vm_id) as guest:
+        guest.wait_ready(10)
+        outfit.prepare(guest, parent)  # Its clock stood still, and its copies know its randomness.
+
+
+def _await_agent(guest: Guest, sandbox: Sandbox, start_kind: str) -> None:
+    try:
+        guest.wait_ready(environment.number("BOOT_SECONDS", 180) / (1 if start_kind == "boot" else 4))
+    except (GuestFault, NotFound):
+        # One lost VM says nothing about its template; a second one does.
+        if start_kind == "restore" and not sandbox.snapshot_id and sandbox.attempts > 1:
+            host.launcher().drop_template(sandbox.shape)
+        raise
+
+
+def _put_inputs(guest: Guest, task: Sandbox) -> None:
+    user = "root" if task.root else None
+    for file in task.inputs.select_related("upload").order_by("pk"):
+        try:
+            if file.upload and file.upload.is_tar:
+                guest.unpack(file.path, uploads.read(file.upload), user=user)
+            else:
+                guest.put(file.path, uploads.read(file.upload) if file.upload else file.text.encode(), user=user)
+        except Unavailable:
+            raise
+        except Problem as error:
+            raise Unfit(f"its file {file.path[:200]!r} could not be put in place: {error}") from None
+
+
+def _run(sandbox: Sandbox, start_kind: str) -> None:
+    now, resumed = timezone.now(), sandbox.started_at is not None
+    files = list(sandbox.inputs.values_list("path", flat=True)[:100]) if sandbox.is_task else []
+    with transaction.atomic():
+        if transitions.move(
+            sandbox,
+            state=State.RUNNING,
+            start_kind=start_kind,
+            started_at=now,
+            deadline=now + timedelta(seconds=sandbox.timeout),
+            snapshot_id="",
+            snapshot_mib=0,
+        ):
+            detail = {"runtime": sandbox.runtime, **({"files": [path[:200] for path in files]} if files else {})}
+            transitions.record(sandbox, "resumed" if resumed else "started", detail=detail)

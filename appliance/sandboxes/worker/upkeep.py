@@ -1,0 +1,77 @@
+"""The periodic Huey tasks: retention, and the daily check of the audit chain.
+
+Their locks are this process's own, so a worker that is killed inside one leaves nothing locked.
+"""
+
+import functools
+import shutil
+import threading
+from collections.abc import Callable
+from datetime import datetime, timedelta
+from typing import Any
+
+from django.conf import settings
+from django.db import transaction
+from django.utils import timezone
+from huey import crontab
+
+from appliance.audit import chain, retention, verification
+from appliance.sandboxes import uploads
+from appliance.sandboxes.models import InputFile, Sandbox, Upload
+from appliance.sandboxes.queue import huey
+from appliance.sandboxes.states import FINAL
+from appliance.store.models import Setting
+
+DEFAULT_OUTPUT_DAYS = 30
+BATCH = 500
+
+
+def periodic(**when: str) -> Callable[[Callable[[], object]], Any]:
+    def register(job: Callable[[], object]) -> Any:
+        running = threading.Lock()
+
+        @functools.wraps(job)
+        def alone() -> None:
+            if running.acquire(blocking=False):
+                try:
+                    job()
+                finally:
+                    running.release()
+
+        return huey.periodic_task(crontab(**when))(alone)
+
+    return register
+
+
+@periodic(minute="*/10")
+def prune() -> None:
+    prune_outputs(timezone.now())
+    prune_uploads(timezone.now())
+    retention.prune_events()
+
+
+@periodic(minute="17", hour="3")
+def verify_chain() -> None:
+    verification.verify_and_remember()
+
+
+def prune_outputs(now: datetime) -> None:
+    days = Setting.read("retention", {}).get("output_days", DEFAULT_OUTPUT_DAYS)
+    old = Sandbox.objects.filter(outputs_pruned=False, ended_at__lt=now - timedelta(days=days))
+    while ids := list(old.values_list("id", flat=True)[:BATCH]):
+        for id in ids:
+            shutil.rmtree(settings.LAYOUT.outputs / id, ignore_errors=True)
+        with transaction.atomic():
+            Sandbox.objects.filter(id__in=ids).update(outputs_pruned=True, env={})
+            chain.record("outputs.pruned", actor="system", detail={"tasks": len(ids), "days": days})
+
+
+def prune_uploads(now: datetime) -> None:
+    before = now - timedelta(hours=uploads.KEPT_HOURS)
+    with transaction.atomic():
+        InputFile.objects.filter(sandbox__state__in=FINAL).delete()
+        Upload.objects.filter(created_at__lt=before, inputfile=None).delete()
+    kept = set(Upload.objects.values_list("id", flat=True))
+    for path in settings.LAYOUT.uploads.iterdir():  # Also what a killed web process was receiving.
+        if path.name not in kept and path.lstat().st_mtime < before.timestamp():
+            shutil.rmtree(path) if path.is_dir() else path.unlink()

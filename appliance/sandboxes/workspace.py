@@ -1,0 +1,207 @@
+"""Commands and files in a running sandbox. Each command and each transfer is an event before it reaches the guest."""
+
+import threading
+import time
+from collections import OrderedDict
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from typing import Any, Self
+
+from appliance.access.callers import Caller, guarded
+from appliance.errors import Fault, Invalid, Unauthenticated
+from appliance.machines.guest import Change, Command, Download, Entry, GuestUnreachable, Output
+from appliance.sandboxes import host, outfit, requests, services
+from appliance.sandboxes.models import Sandbox, new_id
+from appliance.sandboxes.states import State
+
+MAX_FILE_BYTES = 64 << 30
+RECHECK_SECONDS = 0.5
+
+# Commands whose end is still to be recorded, which happens when a caller first sees it.
+_unfinished: OrderedDict[tuple[str, str], bool] = OrderedDict()
+_unfinished_lock = threading.Lock()
+_MOST_UNFINISHED = 10_000
+
+
+@guarded
+def enter(caller: Caller, id: str) -> "Workspace":
+    """The caller's own running sandbox. `Conflict` says what state it is in otherwise."""
+    return Workspace(caller, services.own(caller, id, State.RUNNING))
+
+
+class Workspace:
+    """`user` is a name in the image, or None for its default. Inside `with`, calls share one connection."""
+
+    def __init__(self, caller: Caller, sandbox: Sandbox) -> None:
+        self.caller = caller
+        self.sandbox = sandbox
+        self._guest = host.guest(sandbox.vm_id)
+        self._checked = time.monotonic()
+
+    def __enter__(self) -> Self:
+        self._guest.__enter__()
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self._guest.__exit__()
+
+    def recheck(self) -> None:
+        """For whatever goes on for long: raise if the caller may no longer be here, or the sandbox no longer runs."""
+        if time.monotonic() - self._checked >= RECHECK_SECONDS:
+            if not self.caller.still_valid():
+                raise Unauthenticated("the token or its account is no longer valid")
+            self.sandbox = services.own(self.caller, self.sandbox.id, State.RUNNING)
+            self._checked = time.monotonic()
+
+    # Commands
+
+    def start(
+        self,
+        argv: Sequence[str],
+        *,
+        env: Mapping[str, str] | None = None,
+        cwd: str | None = None,
+        user: str | None = None,
+        timeout: float | None = None,
+        stdin: bool = False,
+        terminal: tuple[int, int] | None = None,
+        tag: str = "",
+    ) -> Command:
+        if env and (taken := sorted(env.keys() & outfit.placeholders(self.sandbox).keys())):
+            raise Invalid(faults=[Fault("holds the placeholder of a secret; leave it out", f"env.{taken[0]}")])
+        command_id = new_id()
+        self._record(
+            "command.started",
+            command_id=command_id,
+            command=requests.shortened(list(argv)),
+            user=user,
+            workdir=cwd,
+            env=sorted(env or ()) or None,
+            terminal=True if terminal else None,
+        )
+        with _unfinished_lock:
+            _unfinished[self.sandbox.id, command_id] = True
+            if len(_unfinished) > _MOST_UNFINISHED:
+                _unfinished.popitem(last=False)
+        return self._guest.start(
+            command_id, argv, env=env, cwd=cwd, user=user, timeout=timeout, stdin=stdin, terminal=terminal, tag=tag
+        )
+
+    def follow(
+        self, command_id: str, stdout_offset: int = 0, stderr_offset: int = 0, *, until_exit: bool = False
+    ) -> Iterator[Output]:
+        """A command's output up to its exit. While it is silent, an empty piece comes about once a second."""
+        failures = 0
+        while True:
+            try:
+                output = self._guest.read(command_id, stdout_offset, stderr_offset, 0.8, until_exit=until_exit)
+                failures = 0
+            except GuestUnreachable:  # A fork's snapshot breaks connections, and reading twice does no harm.
+                failures += 1
+                time.sleep(RECHECK_SECONDS)
+                self.recheck()
+                if failures == 3:
+                    raise
+                continue
+            self.recheck()
+            stdout_offset, stderr_offset = output.stdout_offset, output.stderr_offset
+            if output.exit:
+                self._note_exit(command_id, output)
+            yield output
+            if output.exit:
+                return
+
+    def commands(self) -> list[Command]:
+        commands = self._guest.commands()
+        for command in commands:
+            self._note_exit(command.id, command)
+        return commands
+
+    def write_stdin(self, command_id: str, data: bytes, *, close: bool = False) -> None:
+        self.recheck()
+        self._guest.write_stdin(command_id, data, close=close)
+
+    def signal(self, command_id: str, number: int) -> bool:
+        """False if the command had ended."""
+        self._record("command.signalled", command_id=command_id, signal=int(number))
+        return self._guest.signal(command_id, number)
+
+    def resize(self, command_id: str, columns: int, rows: int) -> None:
+        self._guest.resize(command_id, columns, rows)
+
+    # Files
+
+    def put(self, path: str, content: Iterable[bytes], *, user: str | None = None, mode: int | None = None) -> Entry:
+        self._record("file.written", file=path, user=user)
+        return self._guest.put(path, self._checked_pieces(content), user=user, mode=mode)
+
+    def unpack(self, path: str, archive: Iterable[bytes], *, user: str | None = None) -> int:
+        self._record("file.written", file=path, user=user, tar=True)
+        return self._guest.unpack(path, self._checked_pieces(archive), user=user)
+
+    def get(self, path: str, *, user: str | None = None) -> "Transfer":
+        download = self._guest.get(path, MAX_FILE_BYTES, user=user)
+        try:
+            self._record("file.read", file=path, user=user, bytes=download.size)
+        except BaseException:
+            download.close()
+            raise
+        return Transfer(download, self._checked_pieces(download))
+
+    def stat(self, path: str, *, user: str | None = None) -> Entry:
+        return self._guest.stat(path, user=user)
+
+    def listdir(self, path: str, depth: int = 1, *, user: str | None = None) -> list[Entry]:
+        return self._guest.listdir(path, depth, user=user)
+
+    def mkdir(self, path: str, *, user: str | None = None) -> Entry:
+        self._record("file.folder_made", file=path, user=user)
+        return self._guest.mkdir(path, user=user)
+
+    def move(self, source: str, destination: str, *, user: str | None = None) -> Entry:
+        self._record("file.moved", file=source, to=destination, user=user)
+        return self._guest.move(source, destination, user=user)
+
+    def remove(self, path: str, *, user: str | None = None) -> None:
+        self._record("file.removed", file=path, user=user)
+        self._guest.remove(path, user=user)
+
+    def watch(self, path: str, *, recursive: bool = False, user: str | None = None) -> str:
+        return self._guest.watch(path, recursive=recursive, user=user)
+
+    def changes(self, watcher_id: str, wait: float = 0.0) -> list[Change]:
+        changes = self._guest.changes(watcher_id, min(wait, 0.8))
+        self.recheck()
+        return changes
+
+    def unwatch(self, watcher_id: str) -> None:
+        self._guest.unwatch(watcher_id)
+
+    def _checked_pieces(self, pieces: Iterable[bytes]) -> Iterator[bytes]:
+        for piece in pieces:
+            self.recheck()
+            yield piece
+
+    def _note_exit(self, command_id: str, seen: Output | Command) -> None:
+        if seen.exit is None:
+            return
+        with _unfinished_lock:
+            first_sight = _unfinished.pop((self.sandbox.id, command_id), False)
+        if first_sight:
+            timed_out = seen.exit.timed_out or None
+            self._record("command.ended", command_id=command_id, exit_code=seen.exit.code, timed_out=timed_out)
+
+    def _record(self, kind: str, **detail: Any) -> None:
+        given = {name: value for name, value in detail.items() if value is not None}
+        self.caller.record(kind, **self.sandbox.event_fields, detail=given)
+
+
+class Transfer:
+    """A file on its way out. Iterate to the end, or close it. `size` is only what the guest announced."""
+
+    def __init__(self, download: Download, pieces: Iterator[bytes]) -> None:
+        self.size = download.size
+        self.close = download.close
+        self._pieces = pieces
+
+    def __iter__(self) -> Iterator[bytes]:
+        return self._pieces

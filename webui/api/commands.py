@@ -1,0 +1,173 @@
+"""sandboxes/ID/commands/: run, follow and steer commands in a sandbox."""
+
+import signal
+import time
+from collections.abc import Iterator
+from typing import Any
+
+from django.http import HttpResponseBase
+from django.urls import path
+
+from appliance import schemas
+from appliance.errors import Problem
+from appliance.machines.guest import Command, Exit
+from appliance.sandboxes import requests, work, workspace
+from appliance.sandboxes.workspace import Workspace
+from appliance.schemas import BOOLEAN, INTEGER, STRING
+from webui import downloads
+from webui.api import reading, sse
+from webui.api.base import Request, Response, View, describe, page_of, slot, stream
+from webui.api.work import WAIT
+
+MOST_REPLIED = 1 << 20
+MOST_STDIN = 16 << 20
+
+USER = {"type": "string", "minLength": 1, "maxLength": 64, "description": "A user of the image, such as `root`."}
+SIZE = schemas.record({"columns": schemas.integer(1, 9999), "rows": schemas.integer(1, 9999)}, ["columns", "rows"])
+START = schemas.record(
+    {
+        "command": requests.COMMAND,
+        "env": requests.ENV,
+        "workdir": requests.PATH,
+        "user": USER,
+        "timeout": schemas.integer(description="Seconds after which it is killed."),
+        "background": {**BOOLEAN, "description": "Answer at once instead of waiting for the exit."},
+        "stdin": {**BOOLEAN, "description": "Keep its standard input open."},
+        "terminal": SIZE,
+    },
+    ["command"],
+)
+SIGNAL = schemas.record({"signal": {"enum": [known.name for known in signal.Signals]}}, ["signal"])
+ENDING = {"exit_code": schemas.nullable(INTEGER), "timed_out": BOOLEAN}
+COMMAND = schemas.record(
+    {"id": STRING, "pid": INTEGER, "command": {"type": "array", "items": STRING}, "user": STRING, **ENDING}
+)
+RESULT = schemas.record({**COMMAND["properties"], "stdout": STRING, "stderr": STRING, "truncated": BOOLEAN})
+WAIT_QUERY = {"wait": {**WAIT, "default": work.LONGEST_WAIT}}
+CLOSE_QUERY = {"close": {**BOOLEAN, "default": False, "description": "End its input after these bytes."}}
+
+
+def show(command: Command) -> dict[str, Any]:
+    return {
+        "id": command.id,
+        "pid": command.pid,
+        "command": command.argv,
+        "user": command.user,
+        **_ending(command.exit),
+    }
+
+
+def _ending(exit: Exit | None) -> dict[str, Any]:
+    return {"exit_code": exit.code if exit else None, "timed_out": bool(exit and exit.timed_out)}
+
+
+def _result(space: Workspace, command_id: str, seconds: float) -> dict[str, Any]:
+    """The start of both streams as text, and the exit if it comes within `seconds`."""
+    deadline = time.monotonic() + seconds
+    streams, truncated = {"stdout": b"", "stderr": b""}, False
+    for output in space.follow(command_id, until_exit=True):
+        for name, data in (("stdout", output.stdout), ("stderr", output.stderr)):
+            room = MOST_REPLIED - len(streams[name])
+            streams[name] += data[:room]
+            truncated |= output.truncated or len(data) > room
+        if time.monotonic() >= deadline:
+            break
+    texts = {name: data.decode(errors="replace") for name, data in streams.items()}
+    return {"id": command_id, **texts, "truncated": truncated, **_ending(output.exit)}
+
+
+class Commands(View):
+    @describe("List running commands, and the latest that ended", reply=page_of(COMMAND))
+    def get(self, request: Request, id: str) -> Response:
+        return Response(
+            {"results": [show(one) for one in workspace.enter(request.caller, id).commands()], "next": None}
+        )
+
+    @describe("Run a command", body=START, reply=RESULT, status=201, query=WAIT_QUERY)
+    def post(self, request: Request, id: str) -> Response:
+        """Answers with the exit and the first MiB of each stream as text. After `wait` seconds `exit_code` is null
+        and the command runs on. `stream/` has the exact bytes."""
+        with workspace.enter(request.caller, id) as space, slot(request.caller):
+            asked, seconds = self.body(START), self.query(WAIT_QUERY)["wait"]
+            size = asked.get("terminal")
+            command = space.start(
+                asked["command"],
+                env=asked.get("env"),
+                cwd=asked.get("workdir"),
+                user=asked.get("user"),
+                timeout=asked.get("timeout"),
+                stdin=asked.get("stdin", False),
+                terminal=(size["columns"], size["rows"]) if size else None,
+            )
+            result = {} if asked.get("background") else _result(space, command.id, seconds)
+        return Response({**show(command), **result}, status=201)
+
+
+class One(View):
+    @describe("Wait for a command's result", reply=RESULT, query=WAIT_QUERY)
+    def get(self, request: Request, id: str, command: str) -> Response:
+        with workspace.enter(request.caller, id) as space, slot(request.caller):
+            return Response(_result(space, command, self.query(WAIT_QUERY)["wait"]))
+
+
+class Stream(View):
+    @describe("Follow a command", reply_type=sse.TYPE, headers=sse.HEADERS)
+    def get(self, request: Request, id: str, command: str) -> HttpResponseBase:
+        """Server-sent events. `stdout` and `stderr` carry `{"base64": ...}`; the last is `end`, or `error` if the
+        command can no longer be followed. Resume with `Last-Event-ID`."""
+        space = workspace.enter(request.caller, id)
+        return stream(request.caller, _events(space, command, sse.position(request)), sse.TYPE)
+
+
+def _events(space: Workspace, command_id: str, offsets: list[int]) -> Iterator[str]:
+    try:
+        with space:
+            for output in space.follow(command_id, offsets[0], offsets[1]):
+                if output.stdout:
+                    offsets[0] = output.stdout_offset
+                    yield sse.output("stdout", output.stdout, offsets)
+                if output.stderr:
+                    offsets[1] = output.stderr_offset
+                    yield sse.output("stderr", output.stderr, offsets)
+                if output.exit:
+                    yield sse.event("end", {**_ending(output.exit), "truncated": output.truncated}, offsets)
+                elif not (output.stdout or output.stderr):
+                    yield sse.KEEPALIVE
+    except Problem as error:
+        yield sse.event("error", {"code": error.code, "detail": str(error)}, offsets)
+
+
+class Stdin(View):
+    @describe("Send input to a command", body_type=downloads.BYTES, status=204, query=CLOSE_QUERY)
+    def post(self, request: Request, id: str, command: str) -> Response:
+        with workspace.enter(request.caller, id) as space, slot(request.caller):
+            close = self.query(CLOSE_QUERY)["close"]
+            for piece in reading.chunks(request._request, MOST_STDIN, "one piece of input"):
+                space.write_stdin(command, piece)
+            if close:
+                space.write_stdin(command, b"", close=True)
+        return Response(status=204)
+
+
+class Signal(View):
+    @describe("Send a signal to a command", body=SIGNAL, reply=schemas.record({"running": BOOLEAN}))
+    def post(self, request: Request, id: str, command: str) -> Response:
+        space = workspace.enter(request.caller, id)
+        return Response({"running": space.signal(command, signal.Signals[self.body(SIGNAL)["signal"]])})
+
+
+class Resize(View):
+    @describe("Resize a command's terminal", body=SIZE, status=204)
+    def post(self, request: Request, id: str, command: str) -> Response:
+        workspace.enter(request.caller, id).resize(command, **self.body(SIZE))
+        return Response(status=204)
+
+
+urlpatterns = [
+    path("sandboxes/<str:id>/commands/", Commands.as_view()),
+    path("sandboxes/<str:id>/commands/<str:command>/", One.as_view()),
+    path("sandboxes/<str:id>/commands/<str:command>/stream/", Stream.as_view()),
+    path("sandboxes/<str:id>/commands/<str:command>/stdin/", Stdin.as_view()),
+    path("sandboxes/<str:id>/commands/<str:command>/signal/", Signal.as_view()),
+    path("sandboxes/<str:id>/commands/<str:command>/resize/", Resize.as_view()),
+]

@@ -1,0 +1,118 @@
+"""sandboxes/: the life of a long-lived sandbox."""
+
+import time
+from collections.abc import Callable
+from typing import Any
+
+from django.urls import path
+
+from appliance import schemas
+from appliance.errors import Conflict
+from appliance.sandboxes import requests, services, work
+from appliance.sandboxes.models import Kind, Sandbox
+from appliance.sandboxes.states import State
+from webui.api import work as shared
+from webui.api.base import Request, Response, View, describe, page_of, slot
+
+FIELDS = {
+    **shared.FIELDS,
+    "parent": schemas.nullable(schemas.STRING),
+    "network": {"type": "object"},
+    "on_timeout": schemas.STRING,
+    "snapshot_mib": schemas.INTEGER,
+}
+SANDBOX = schemas.record(FIELDS, FIELDS)
+SETTLE = {"wait": {**shared.WAIT, "default": work.LONGEST_WAIT}}
+EXTEND = schemas.record({"timeout": {**requests.TIMEOUT, "description": "Seconds from now."}}, ["timeout"])
+RESUME = schemas.record({"timeout": requests.TIMEOUT})
+FORK = schemas.record({"count": services.FORK_COUNT, "timeout": requests.TIMEOUT})
+
+
+def show(sandbox: Sandbox) -> dict[str, Any]:
+    return {
+        **shared.show(sandbox),
+        "parent": sandbox.parent or None,
+        "network": sandbox.narrowing,
+        "on_timeout": sandbox.on_timeout,
+        "snapshot_mib": sandbox.snapshot_mib,
+    }
+
+
+class Steering(View):
+    def settle(self, request: Request, act: Callable[[], list[Sandbox]]) -> list[Sandbox]:
+        """Do `act`, then wait for the sandboxes that it set in motion, as long as the query says."""
+        deadline = time.monotonic() + self.query(SETTLE)["wait"]
+        with slot(request.caller):
+            return [services.settled(request.caller, one.id, deadline - time.monotonic()) for one in act()]
+
+
+class Sandboxes(Steering):
+    @describe("List sandboxes, newest first", reply=page_of(SANDBOX), query=shared.LIST_QUERY)
+    def get(self, request: Request) -> Response:
+        return shared.listing(request, self.query(shared.LIST_QUERY), Kind.SANDBOX, show)
+
+    @describe("Create a sandbox", body=requests.SANDBOX, reply=SANDBOX, status=201, query=SETTLE)
+    def post(self, request: Request) -> Response:
+        """Answers once it runs, or after `wait` seconds with the state that it has then."""
+        [sandbox] = self.settle(request, lambda: [services.create(request.caller, self.body())])
+        return Response(show(sandbox), status=201, headers={"Location": f"{request.path}{sandbox.id}/"})
+
+
+class One(View):
+    @describe(
+        "Read a sandbox, or wait until it runs, is paused or has ended", reply=SANDBOX, query={"wait": shared.WAIT}
+    )
+    def get(self, request: Request, id: str) -> Response:
+        seconds = self.query({"wait": shared.WAIT}).get("wait")
+        if not seconds:
+            return Response(show(work.get(request.caller, Kind.SANDBOX, id)))
+        with slot(request.caller):
+            return Response(show(services.settled(request.caller, id, seconds)))
+
+    @describe("Destroy a sandbox", reply=SANDBOX, query=shared.WHY["properties"])
+    def delete(self, request: Request, id: str) -> Response:
+        why = self.query(shared.WHY["properties"]).get("why", "")
+        return Response(show(work.end(request.caller, Kind.SANDBOX, id, why)))
+
+
+class Extend(View):
+    @describe("Move a sandbox's deadline", body=EXTEND, reply=SANDBOX)
+    def post(self, request: Request, id: str) -> Response:
+        return Response(show(services.extend(request.caller, id, self.body(EXTEND)["timeout"])))
+
+
+class Pause(Steering):
+    @describe("Pause a sandbox, with its memory and processes", reply=SANDBOX, query=SETTLE)
+    def post(self, request: Request, id: str) -> Response:
+        [sandbox] = self.settle(request, lambda: [services.pause(request.caller, id)])
+        if sandbox.state not in (State.PAUSING, State.PAUSED):
+            raise Conflict(f"sandbox {id} is {sandbox.state}: {sandbox.error}")
+        return Response(show(sandbox))
+
+
+class Resume(Steering):
+    @describe("Resume a paused sandbox", body=RESUME, reply=SANDBOX, query=SETTLE)
+    def post(self, request: Request, id: str) -> Response:
+        timeout = self.body(RESUME).get("timeout")
+        [sandbox] = self.settle(request, lambda: [services.resume(request.caller, id, timeout)])
+        if sandbox.state == State.PAUSED or sandbox.is_final:
+            raise Conflict(f"sandbox {id} is {sandbox.state}: {sandbox.error}")
+        return Response(show(sandbox))
+
+
+class Fork(Steering):
+    @describe("Fork a sandbox into independent copies", body=FORK, reply=page_of(SANDBOX), status=201, query=SETTLE)
+    def post(self, request: Request, id: str) -> Response:
+        asked = self.body(FORK)
+        copies = self.settle(request, lambda: services.fork(request.caller, id, **asked))
+        return Response({"results": [show(copy) for copy in copies], "next": None}, status=201)
+
+
+urlpatterns = [
+    path("sandboxes/", Sandboxes.as_view()),
+    path("sandboxes/<str:id>/", One.as_view()),
+    path("sandboxes/<str:id>/extend/", Extend.as_view()),
+    path("sandboxes/<str:id>/pause/", Pause.as_view()),
+    path("sandboxes/<str:id>/resume/", Resume.as_view()),
+    path("sandboxes/<str:id>/fork/", Fork.as_view()),
+]

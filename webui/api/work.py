@@ -1,0 +1,61 @@
+"""How the API shows what tasks and sandboxes have in common."""
+
+from datetime import datetime
+from typing import Any
+
+from appliance import schemas
+from appliance.sandboxes import work
+from appliance.sandboxes.models import Sandbox
+from appliance.sandboxes.states import State
+from appliance.schemas import INTEGER, STRING, TIME, nullable
+from webui.api.base import PAGE_QUERY, Request, Response, page
+
+FIELDS: dict[str, schemas.Schema] = {
+    "id": STRING,
+    "state": {"enum": State.values},
+    "error": nullable(STRING),
+    "owner": STRING,
+    "image": STRING,
+    "image_digest": STRING,
+    "profile": STRING,
+    "secrets": {"type": "array", "items": STRING},
+    "labels": {"type": "object"},
+    "runtime": nullable(STRING),
+    **dict.fromkeys(("vcpus", "memory_mib", "disk_mib", "timeout"), INTEGER),
+    "created_at": TIME,
+    **dict.fromkeys(("started_at", "ended_at", "deadline"), nullable(TIME)),
+    "timings": schemas.record(dict.fromkeys(("queued", "starting", "running"), nullable({"type": "number"}))),
+    "started_from": nullable({**STRING, "description": "pool, restore or boot"}),
+}
+WAIT = {"type": "number", "minimum": 0, "maximum": work.LONGEST_WAIT, "description": "The most seconds to wait."}
+LIST_QUERY = {**PAGE_QUERY, "state": FIELDS["state"], "owner": schemas.NAME, "profile": schemas.NAME}
+WHY = schemas.record({"why": {"type": "string", "maxLength": 1000}})
+
+_PLAIN = (
+    *("id", "state", "image", "image_digest", "profile", "secrets", "labels", "vcpus", "memory_mib", "disk_mib"),
+    *("timeout", "created_at", "started_at", "ended_at", "deadline"),
+)
+
+
+def show(sandbox: Sandbox) -> dict[str, Any]:
+    return {
+        **{name: getattr(sandbox, name) for name in _PLAIN},
+        "owner": sandbox.owner_name,
+        "error": (None if sandbox.ending else sandbox.error) or None,
+        "runtime": sandbox.runtime or None,
+        "started_from": sandbox.start_kind or None,
+        "timings": {
+            "queued": _seconds(sandbox.created_at, sandbox.claimed_at),
+            "starting": _seconds(sandbox.claimed_at, sandbox.started_at),
+            "running": _seconds(sandbox.started_at, sandbox.ended_at),
+        },
+    }
+
+
+def listing(request: Request, query: dict[str, Any], kind: str, shown: Any) -> Response:
+    filters = {name: query.get(name, "") for name in ("state", "owner", "profile")}
+    return page(request, query, work.search(request.caller, kind, **filters), shown, "-number")
+
+
+def _seconds(start: datetime | None, end: datetime | None) -> float | None:
+    return round(max((end - start).total_seconds(), 0), 4) if start and end else None

@@ -1,0 +1,21 @@
+"""/healthz and /readyz, which need no token."""
+
+from django.http import HttpRequest, JsonResponse
+from django.views.decorators.cache import never_cache
+from django.views.decorators.http import require_safe
+
+from appliance.sandboxes import health
+
+
+@never_cache
+@require_safe
+def healthz(request: HttpRequest) -> JsonResponse:
+    return JsonResponse({"alive": True})
+
+
+@never_cache
+@require_safe
+def readyz(request: HttpRequest) -> JsonResponse:
+    found = health.check()
+    body = {"ready": not found.problems, "problems": found.problems, "draining": found.draining}
+    return JsonResponse(body, status=503 if found.problems else 200)

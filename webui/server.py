@@ -1,0 +1,41 @@
+"""The web process: gunicorn with one worker and many threads."""
+
+from typing import Any
+
+from django.core.wsgi import get_wsgi_application
+from gunicorn.app.base import BaseApplication
+
+from appliance import environment
+from appliance.store import bells
+from webui.api import streams
+
+
+class Server(BaseApplication):
+    def __init__(self, port: int) -> None:
+        self.port = port
+        super().__init__()
+
+    def load_config(self) -> None:
+        options = {
+            "bind": f"127.0.0.1:{self.port}",
+            "worker_class": "gthread",
+            "workers": 1,  # Rate limits, stream slots and bells are kept in this one process.
+            "threads": streams.MOST + environment.integer("WEB_THREADS", 32),
+            "keepalive": 620,  # Longer than clients keep an idle connection, so that they close it first.
+            "timeout": 120,
+            "graceful_timeout": 2,
+            "loglevel": "warning",
+            "worker_tmp_dir": "/dev/shm",  # The heartbeat goes on when a disk is full.
+            "control_socket_disable": True,
+            "umask": 0o007,
+        }
+        for name, value in options.items():
+            self.cfg.set(name, value)
+
+    def load(self) -> Any:
+        from django.urls import get_resolver
+
+        application = get_wsgi_application()
+        get_resolver().reverse_dict  # noqa: B018  Import every view now, not during the first request.
+        bells.listen("web")
+        return application
