@@ -21,7 +21,7 @@ def make_folders(path: str, account: Account) -> None:
     while not os.path.lexists(path):
         missing.append(path)
         path = os.path.dirname(path)
-    if missing and not os.path.isdir(path):
+    if not os.path.isdir(path):
         raise Refusal("invalid", f"{shown(path)} is not a folder")
     for folder in reversed(missing):
         with contextlib.suppress(FileExistsError):
