@@ -83,12 +83,15 @@ def secrets_last_used() -> dict[str, datetime]:
     return {name: latest for names, latest in rows for name in names}
 
 
-def rule_use(profiles: list[str]) -> tuple[dict[str, datetime], datetime | None]:
-    """When each rule last decided a request under one of `profiles`, and when their first request was."""
+def rule_use(profiles: list[str], verdict: str) -> dict[str, datetime]:
+    """When each rule last led to `verdict` under one of `profiles`."""
     tallies.try_to_catch_up()
-    rows = Traffic.objects.filter(profile__in=profiles)
-    last = dict(rows.exclude(rule="").values_list("rule").annotate(latest=Max("last")))
-    return last, rows.aggregate(earliest=Min("first"))["earliest"]
+    rows = Traffic.objects.filter(profile__in=profiles, verdict=verdict).exclude(rule="")
+    return dict(rows.values_list("rule").annotate(latest=Max("last")))
+
+
+def first_request(profiles: list[str]) -> datetime | None:
+    return Traffic.objects.filter(profile__in=profiles).aggregate(earliest=Min("first"))["earliest"]
 
 
 def _first_hour(hours: int, now: datetime | None) -> datetime:

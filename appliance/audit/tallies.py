@@ -55,6 +55,10 @@ def try_to_catch_up() -> None:
         catch_up(steps=2)
 
 
+def is_nearly_current() -> bool:
+    return chain.head() - position() < STEP
+
+
 def totals() -> dict[str, int]:
     """Requests by verdict, since the appliance was installed."""
     return {"allowed": 0, "denied": 0, **Setting.read("audit.totals", {})}

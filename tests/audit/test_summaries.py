@@ -54,7 +54,8 @@ def test_who_reached_what_with_which_secret():
     assert (reach.count, reach.first, reach.last, reach.last_event) == (2, EARLIER, NOW, 3)
     assert [reach.host for reach in summaries.reached("other")] == ["docs.example", "elsewhere.example"]
     assert summaries.secrets_last_used() == {"key": NOW, "key-2": NOW}
-    assert summaries.rule_use(["coding"]) == ({"api.corp.example": NOW}, EARLIER)
+    assert summaries.rule_use(["coding"], "allowed") == {"api.corp.example": NOW}
+    assert summaries.first_request(["coding"]) == EARLIER
 
 
 def test_denials_are_grouped_without_the_muted_and_those_of_a_lockdown():

@@ -13,6 +13,7 @@ from appliance.access import trail
 from appliance.audit import export, form, search
 from appliance.audit.search import Filters, Page
 from appliance.errors import Invalid
+from appliance.schemas import BOOLEAN, INTEGER
 from webui.api.base import PAGE_QUERY, Request, Response, View, describe, next_url, page_of, slot, stream
 
 
@@ -44,7 +45,6 @@ _LIST = {
 _EXPORT = {**FILTERS, "format": {"type": "string", "enum": list(export.FORMATS), "default": "jsonl"}}
 _REACH = {**{name: FILTERS[name] for name in ("agent", "secret", "verdict")}, "limit": PAGE_QUERY["limit"]}
 
-INTEGER, BOOLEAN = {"type": "integer"}, {"type": "boolean"}
 NAMES = {"type": "array", "items": schemas.STRING}
 EVENT = schemas.record(
     {
@@ -85,20 +85,26 @@ _REACHED = schemas.record(
 )
 
 
+def cursor_of(query: dict[str, Any]) -> int | None:
+    """The id below which a page starts."""
+    cursor = query.get("cursor")
+    if cursor and not (cursor.isascii() and cursor.isdecimal() and int(cursor) <= search.LARGEST_ID):
+        raise Invalid("cursor is not one that `next` gave", field="cursor")
+    return int(cursor) if cursor else None
+
+
 class Events(View):
     @describe("Search the audit trail", query=_LIST, reply=page_of(EVENT))
     def get(self, request: Request) -> Response:
         """The newest first. With `after` the oldest come first, and `wait` holds the reply until there is one."""
         query = self.query(_LIST)
-        filters, limit, cursor = Filters.parse(query), query["limit"], query.get("cursor")
-        if cursor and not (cursor.isascii() and cursor.isdecimal() and int(cursor) <= search.LARGEST_ID):
-            raise Invalid("cursor is not one that `next` gave", field="cursor")
+        filters, limit, cursor = Filters.parse(query), query["limit"], cursor_of(query)
         if "after" in query:
             wait = min(query["wait"], 60)
             with slot(request.caller) if wait else nullcontext():
                 found, _ = trail.wait_for_events(request.caller, filters, query["after"], limit + 1, wait)
         else:
-            found = trail.events(request.caller, filters, Page(before=int(cursor) if cursor else None, limit=limit + 1))
+            found = trail.events(request.caller, filters, Page(before=cursor, limit=limit + 1))
         following = None
         if len(found) > limit:
             following = next_url(request, **{"after" if "after" in query else "cursor": found[limit - 1].id})

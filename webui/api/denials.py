@@ -1,0 +1,107 @@
+"""Acting on recorded traffic: the denial inbox, replay, and unused rules."""
+
+from dataclasses import asdict
+
+from django.urls import path
+
+from appliance import schemas
+from appliance.access.changes import Change
+from appliance.audit import times
+from appliance.egress import inbox, profiles, replay
+from appliance.schemas import BOOLEAN, INTEGER, STRING, TIME
+from webui.api.base import PAGE_QUERY, Request, Response, View, describe, next_url, page_of
+from webui.api.events import FILTERS, NAMES, cursor_of
+
+_LIST = {**PAGE_QUERY, "profile": {**STRING, "description": "Only this profile's denials."}}
+_GROUP = schemas.record(
+    {
+        **dict.fromkeys(("id", "count", "last_event"), INTEGER),
+        **dict.fromkeys(("profile", "destination", "host", "rule", "mute_rule", "note"), STRING),
+        **dict.fromkeys(("first", "last"), TIME),
+        **dict.fromkeys(("agents", "reasons"), NAMES),
+    }
+)
+_RULE = schemas.record({"rule": {**STRING, "description": "Instead of the suggested rule."}})
+_ADDED = schemas.record({"profile": STRING, "added": NAMES})
+_CHANGED = schemas.record(
+    {
+        **dict.fromkeys(("profile", "method", "url", "before", "after", "reason", "rule"), STRING),
+        **dict.fromkeys(("count", "last_event"), INTEGER),
+        "last": TIME,
+        "agents": NAMES,
+    }
+)
+_REPLAY = schemas.record(
+    {"newly_allowed": INTEGER, "newly_denied": INTEGER, "complete": BOOLEAN, "changes": schemas.array(_CHANGED)}
+)
+_UNUSED = schemas.record({"allow": NAMES, "deny": NAMES, "since": schemas.nullable(TIME)})
+_SINCE = {"since": FILTERS["since"]}
+
+
+class Denials(View):
+    @describe("List denied requests, by profile and destination", query=_LIST, reply=page_of(_GROUP))
+    def get(self, request: Request) -> Response:
+        query = self.query(_LIST)
+        limit = query["limit"]
+        found = inbox.groups(request.caller, query.get("profile", ""), cursor_of(query), limit + 1)
+        following = next_url(request, cursor=found[limit - 1].last_event) if len(found) > limit else None
+        return Response({"results": [asdict(group) for group in found[:limit]], "next": following})
+
+
+class OneDenial(View):
+    @describe("Read a group of denials", reply=_GROUP)
+    def get(self, request: Request, id: int) -> Response:
+        return Response(asdict(inbox.get(request.caller, id)))
+
+
+class Allow(View):
+    @describe("Add a rule that allows a group of denials", body=_RULE, reply=_ADDED)
+    def post(self, request: Request, id: int) -> Response:
+        """The suggestion widens as more is denied, so send the rule that you were shown. Agents are refused."""
+        return _added(inbox.allow(request.caller, id, self.body(_RULE).get("rule", "")), "allow")
+
+
+class Mute(View):
+    @describe("Keep denying a destination, but out of the inbox", body=_RULE, reply=_ADDED)
+    def post(self, request: Request, id: int) -> Response:
+        return _added(inbox.mute(request.caller, id, self.body(_RULE).get("rule", "")), "mute")
+
+
+class Dismiss(View):
+    @describe("Take a group off the list until it is denied again", status=204)
+    def post(self, request: Request, id: int) -> Response:
+        inbox.dismiss(request.caller, id)
+        return Response(status=204)
+
+
+def _added(change: Change, field: str) -> Response:
+    had = set(change.before[field])
+    added = [rule for rule in change.after[field] if rule not in had]
+    return Response({"profile": change.subject.partition(":")[2], "added": added})
+
+
+class Replay(View):
+    @describe("Try unsaved rules on the recorded requests", body=profiles.SCHEMA, reply=_REPLAY)
+    def post(self, request: Request, name: str) -> Response:
+        """The body is the profile as it would be saved. Nothing is changed."""
+        return Response(asdict(replay.replay(request.caller, name, self.body())))
+
+
+class UnusedRules(View):
+    @describe("List the rules that have decided no request", query=_SINCE, reply=_UNUSED)
+    def get(self, request: Request, name: str) -> Response:
+        since = self.query(_SINCE).get("since")
+        return Response(
+            asdict(replay.unused_rules(request.caller, name, times.parse(since, "since") if since else None))
+        )
+
+
+urlpatterns = [
+    path("denials/", Denials.as_view()),
+    path("denials/<int:id>/", OneDenial.as_view()),
+    path("denials/<int:id>/allow/", Allow.as_view()),
+    path("denials/<int:id>/mute/", Mute.as_view()),
+    path("denials/<int:id>/dismiss/", Dismiss.as_view()),
+    path("profiles/<str:name>/replay/", Replay.as_view()),
+    path("profiles/<str:name>/unused-rules/", UnusedRules.as_view()),
+]

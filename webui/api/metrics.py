@@ -1,0 +1,65 @@
+"""Prometheus metrics. They are read from the database when scraped, so they cover all four processes."""
+
+import shutil
+from collections.abc import Iterator
+
+from django.conf import settings
+from django.db.models import Count
+from django.http import HttpResponse, HttpResponseBase
+from django.urls import path
+from prometheus_client import generate_latest
+from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
+from prometheus_client.registry import Collector
+
+from appliance import __version__
+from appliance.audit import forwarding, tallies, verification
+from appliance.audit.models import Denial
+from appliance.egress import grants
+from appliance.sandboxes.models import Sandbox
+from appliance.sandboxes.states import State
+from webui.api import streams
+from webui.api.base import Request, View, describe
+
+_TEXT_FORMAT = "text/plain; version=0.0.4; charset=utf-8"
+
+
+class _Appliance(Collector):
+    def collect(self) -> Iterator[Metric]:
+        build = GaugeMetricFamily("fumehood_build_info", "The version that runs.", labels=["version"])
+        build.add_metric([__version__], 1)
+        yield build
+
+        counts = dict(Sandbox.objects.order_by().values_list("state").annotate(Count("number")))
+        work = GaugeMetricFamily("fumehood_sandboxes", "Tasks and sandboxes, by state.", labels=["state"])
+        for state in State.values:
+            work.add_metric([state], counts.get(state, 0))
+        yield work
+
+        tallies.try_to_catch_up()
+        requests = CounterMetricFamily("fumehood_egress_requests", "Requests at the gateway.", labels=["verdict"])
+        for verdict, count in tallies.totals().items():
+            requests.add_metric([verdict], count)
+        yield requests
+
+        chain = verification.status()
+        yield CounterMetricFamily("fumehood_audit_events", "Events recorded.", chain.newest)
+        for name, meaning, value in (
+            ("audit_chain_broken", "1 if the chain was found broken.", chain.state == "broken"),
+            ("audit_signature_late", "1 if an event has waited over 10 s to be signed.", chain.state == "unsigned"),
+            ("siem_backlog_events", "Events that the SIEM has yet to get.", forwarding.backlog()),
+            ("denial_groups", "Groups in the denial inbox.", Denial.objects.count()),
+            ("lockdown", "1 while all egress is denied.", bool(grants.lockdown())),
+            ("open_streams", "Streams and waits that the API holds open.", streams.count()),
+            ("data_free_bytes", "Free space on the data disk.", shutil.disk_usage(settings.LAYOUT.root).free),
+        ):
+            yield GaugeMetricFamily(f"fumehood_{name}", meaning, float(value))
+
+
+class Metrics(View):
+    @describe("Metrics for Prometheus", reply_type="text/plain")
+    def get(self, request: Request) -> HttpResponseBase:
+        request.caller.require("audit.view", "work.view_all")
+        return HttpResponse(generate_latest(_Appliance()), content_type=_TEXT_FORMAT)
+
+
+urlpatterns = [path("metrics/", Metrics.as_view())]
