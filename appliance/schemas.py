@@ -42,6 +42,11 @@ def record(properties: Mapping[str, Schema], required: Iterable[str] = (), **mor
     return {**schema, "required": names} if (names := list(required)) else schema
 
 
+def complete(properties: Mapping[str, Schema]) -> dict[str, Any]:
+    """The schema of an object that has exactly these fields, as replies do."""
+    return record(properties, required=properties)
+
+
 def mapping(keys: Schema, values: Schema, most: int = 10_000) -> dict[str, Any]:
     return {"type": "object", "maxProperties": most, "propertyNames": keys, "additionalProperties": values}
 

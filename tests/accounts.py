@@ -47,7 +47,7 @@ class Api:
 
         self.client = Client(headers={"Authorization": f"Bearer {caller.token}"} if caller else {})
 
-    def request(self, method, route, body=None, content_type="application/json", headers=None, **query):
+    def request(self, method, route, /, body=None, content_type="application/json", headers=None, **query):
         data = body if isinstance(body, bytes) else b"" if body is None else json.dumps(body)
         path = route if route.startswith(("/", "http")) else f"/api/v1/{route}"
         return self.client.generic(method, path, data, content_type, headers=headers, query_params=query or None)

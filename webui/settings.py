@@ -19,6 +19,7 @@ INSTALLED_APPS = [
     "rest_framework",
     "drf_spectacular",
     "drf_spectacular_sidecar",
+    "webui.api",
 ]
 ROOT_URLCONF = "webui.urls"
 ALLOWED_HOSTS = ["*"]

@@ -24,10 +24,7 @@ from webui.api.openapi import describe
 from webui.api.pages import PAGE_QUERY, next_url, page, page_of
 from webui.api.streams import slot, stream
 
-__all__ = [
-    *("PAGE_QUERY", "Request", "Response", "View"),
-    *("describe", "next_url", "page", "page_of", "slot", "source_of", "stream"),
-]
+__all__ = ["PAGE_QUERY", "Request", "Response", "View", "describe", "next_url", "page", "page_of", "slot", "stream"]
 
 
 class Request(rest.Request):

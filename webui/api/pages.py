@@ -27,7 +27,7 @@ def page_of(item: schemas.Schema) -> dict[str, Any]:
 def page(
     request: HttpRequest, query: Mapping[str, Any], objects: QuerySet[Any], show: Callable[[Any], Any], order: str
 ) -> Response:
-    """One page of `objects` by the unique field `order` (`-number` for newest first). `query` has PAGE_QUERY's values."""
+    """One page of `objects` by the unique field `order` (`-number` for newest first). See PAGE_QUERY."""
     field, limit = order.lstrip("-"), query["limit"]
     if cursor := query.get("cursor"):
         try:

@@ -1,0 +1,38 @@
+"""`fumehood explain`"""
+
+import json
+from typing import Annotated
+
+import typer
+
+from appliance.errors import Invalid
+from appliance.logs import printable
+
+
+def explain(
+    profile: str,
+    request: Annotated[list[str], typer.Argument(metavar="[METHOD] URL", help="The method is GET unless given.")],
+    secret: Annotated[list[str] | None, typer.Option(help="A secret of the work. Else all that you can see.")] = None,
+    as_json: Annotated[bool, typer.Option("--json", help="Print the answer as JSON.")] = False,
+) -> None:
+    """Say what the gateway would decide for a request, by which rule, and with which secret."""
+    from appliance.cli.client import Client, segment
+
+    if len(request) > 2:
+        raise Invalid("give one URL, and at most a method before it")
+    method, url = ["GET", *request][-2:]
+    answer = Client.configured().get(f"profiles/{segment(profile)}/explain/", url=url, method=method, secret=secret)
+    if as_json:
+        print(json.dumps(answer))
+        return
+    typer.secho(answer["verdict"], fg="green" if answer["verdict"] == "allowed" else "red", bold=True)
+    reason = answer["reason"] and f"{answer['reason']} ({answer['why']})"
+    lines = [("reason", reason), ("rule", answer["rule"]), ("secret", answer["secret"])]
+    lines += [("muted", "yes" * answer["muted"]), *(("note", note) for note in answer["notes"])]
+    for label, text in lines:
+        if text:
+            print(f"  {label + ':':<8}{printable(text)}")
+
+
+def register(app: typer.Typer) -> None:
+    app.command()(explain)

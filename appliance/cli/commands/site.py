@@ -1,0 +1,56 @@
+"""`fumehood apply` and `fumehood export`"""
+
+import sys
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from appliance.logs import printable
+
+_LARGEST = 4 * 2**20
+_PLANNED = {"created": "create", "changed": "change"}
+_COLOURS = {"+": "green", "-": "red"}
+
+
+def apply(
+    file: Annotated[Path, typer.Argument(help="The site file, or - for standard input.", allow_dash=True)],
+    check: Annotated[bool, typer.Option("--check", help="Print the difference, and change nothing.")] = False,
+) -> None:
+    """Apply a site.yaml: all of it or nothing. What the file omits is kept."""
+    from appliance.cli.client import Client
+    from appliance.errors import Invalid, TooLarge
+
+    with open(0 if str(file) == "-" else file, "rb", closefd=str(file) != "-") as source:
+        data = source.read(_LARGEST + 1)
+    if len(data) > _LARGEST:
+        raise TooLarge(f"{file}: a site file is limited to {_LARGEST >> 20} MiB")
+    client = Client.configured()
+    try:
+        headers = {"Content-Type": "application/yaml"}
+        outcome = client.post("site/apply/", content=data, headers=headers, params={"check": check})
+    except Invalid as error:
+        raise Invalid("\n".join([*(f"{file}: {fault}" for fault in error.faults), "nothing was changed"])) from None
+
+    for change in outcome["changes"]:
+        verb = f"would {_PLANNED[change['action']]}" if check else change["action"]
+        typer.secho(f"{verb} {change['subject'].replace(':', ' ')}", bold=check)
+        for line in change["diff"] if check else ():
+            typer.secho(f"  {printable(line)}", fg=_COLOURS.get(line[:1]))
+        if change["note"]:
+            typer.secho(f"  note: {change['note']}", fg="yellow")
+    count = len(outcome["changes"])
+    made = f"{count} change{'s' * (count != 1)} {'to make' if check else 'made'}" if count else "no changes"
+    print(f"{made}; {outcome['unchanged']} unchanged")
+
+
+def export() -> None:
+    """Print the configuration as a site.yaml that applies with no change."""
+    from appliance.cli.client import Client
+
+    sys.stdout.buffer.write(Client.configured().request("GET", "site/export/").content)
+
+
+def register(app: typer.Typer) -> None:
+    app.command()(apply)
+    app.command()(export)

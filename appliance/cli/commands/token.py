@@ -1,0 +1,58 @@
+"""`fumehood token`"""
+
+import re
+from typing import Annotated
+
+import typer
+
+from appliance.cli.tables import moment, print_table
+from appliance.errors import Invalid
+
+_UNITS = {"s": 1, "m": 60, "h": 3600, "d": 86400, "w": 7 * 86400}
+
+token = typer.Typer(no_args_is_help=True, help="Create, list and revoke API tokens.")
+
+
+@token.command()
+def create(
+    account: Annotated[str, typer.Argument(help="An agent or a user.")],
+    label: Annotated[str, typer.Option(help="What it is for.")] = "",
+    expires: Annotated[str | None, typer.Option(help="How long it lasts, such as 12h or 90d. Else for ever.")] = None,
+) -> None:
+    """Print a new token, and nothing else. It cannot be shown again."""
+    from appliance.cli.client import Client
+
+    body = {"account": account, "label": label, "expires_in": None if expires is None else _seconds(expires)}
+    print(Client.configured().post("tokens/", body)["token"])
+
+
+@token.command("list")
+def list_tokens(account: Annotated[str | None, typer.Argument(help="Only this agent's or user's.")] = None) -> None:
+    """List tokens, with their last use."""
+    from appliance.cli.client import Client
+
+    found = sorted(Client.configured().pages("tokens/", account=account), key=lambda t: (t["account"], t["created_at"]))
+    times = ("created_at", "expires_at", "last_used_at")
+    rows = [(t["id"], t["account"], t["state"], *(moment(t[name]) for name in times), t["label"]) for t in found]
+    print_table(("ID", "ACCOUNT", "STATE", "CREATED", "EXPIRES", "LAST USED", "LABEL"), rows)
+
+
+@token.command()
+def revoke(id: Annotated[str, typer.Argument(help="The token's id, or the token itself.")]) -> None:
+    """Revoke a token, and end its open streams."""
+    from appliance.cli.client import Client, segment
+
+    # A token starts with its id, and the rest of it must stay out of URLs.
+    revoked = Client.configured().post(f"tokens/{segment(re.sub('^(fh|e2b)_', '', id.strip())[:12])}/revoke/")
+    print(f'token {revoked["id"]} of "{revoked["account"]}" is revoked')
+
+
+def _seconds(text: str) -> int:
+    match = re.fullmatch(r"([0-9]{1,9}) ?([smhdw])", text.strip().lower())
+    if not match:
+        raise Invalid(f"--expires must be a number and a unit (s, m, h, d or w), such as 90d, not {text!r}")
+    return int(match[1]) * _UNITS[match[2]]
+
+
+def register(app: typer.Typer) -> None:
+    app.add_typer(token, name="token")

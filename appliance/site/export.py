@@ -1,0 +1,32 @@
+"""Writes the configuration back as a site file that applies with no change."""
+
+from typing import Any
+
+from appliance.access.callers import Caller, guarded
+from appliance.access.models import Account, Kind, Role
+from appliance.access.permissions import BUILT_IN_ROLES
+from appliance.egress.models import Profile, Secret
+from appliance.site import sections, writer
+
+_HEAD = "# Written by `fumehood export`. It has no secret values, passwords, tokens or images.\n"
+
+
+@guarded
+def export(caller: Caller) -> str:
+    caller.require("config.view")
+    objects: dict[str, Any] = {
+        "profiles": Profile.objects.all(),
+        "secrets": Secret.objects.all(),
+        "roles": Role.objects.exclude(name__in=BUILT_IN_ROLES),
+        "users": Account.objects.filter(kind=Kind.USER),
+        "agents": Account.objects.filter(kind=Kind.AGENT),
+    }
+    document = {
+        "version": 1,
+        **{name: dict(sorted(sections.read(name).items())) for name in sections.SECTIONS},
+        **{
+            name: {item.name: writer.brief(item.document) for item in items.order_by("name")}
+            for name, items in objects.items()
+        },
+    }
+    return _HEAD + "\n".join(writer.dump({name: part}) for name, part in document.items() if part)

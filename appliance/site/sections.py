@@ -1,0 +1,146 @@
+"""The parts of the configuration that are one value each: hosts, trusted CAs, mirrors, retention, SIEM and sign-in."""
+
+import json
+import zlib
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from typing import Any
+
+from cryptography import x509
+from cryptography.hazmat.primitives.serialization import Encoding
+
+from appliance import policy, schemas
+from appliance.access import changes, references
+from appliance.access.callers import Caller, guarded, service
+from appliance.access.changes import Change
+from appliance.audit import forwarding, retention
+from appliance.egress import grants, mirrors, profiles
+from appliance.errors import Fault, Forbidden, Invalid, NotFound
+from appliance.policy.hosts import is_address
+from appliance.store.models import Setting
+
+Value = dict[str, Any]
+
+
+@dataclass(frozen=True)
+class Section:
+    schema: schemas.Schema
+    normalise: Callable[[Value], Value] = dict
+    defaults: Value = field(default_factory=dict)
+    by_entry: bool = True  # Whether a site file's entries are added to those present, or replace them as a whole.
+
+
+def _hosts(given: Value) -> Value:
+    hosts: Value = {}
+
+    def add(name: str, address: str) -> None:
+        if "*" in name or is_address(host := policy.normalise_host(name)):
+            raise Invalid("an entry is one exact name and then its address, like `llm.corp.example: 10.20.0.5`")
+        if host in hosts:
+            raise Invalid(f'duplicate key; another entry also means "{host}"')
+        hosts[host] = policy.parse_address(address.strip())
+
+    changes.each(given, add)
+    return hosts
+
+
+def _certificates(text: str) -> str:
+    if "PRIVATE KEY" in text:
+        raise Invalid("this has a private key in it; give only the certificate")
+    try:
+        certificates = x509.load_pem_x509_certificates("\n".join(map(str.strip, text.split("\n"))).encode())
+    except (ValueError, x509.InvalidVersion):
+        raise Invalid("must be the certificate's PEM text, from -----BEGIN CERTIFICATE----- on") from None
+    return b"".join(certificate.public_bytes(Encoding.PEM) for certificate in certificates).decode()
+
+
+def _trusted_cas(given: Value) -> Value:
+    return dict(zip(given, changes.each(given, lambda _, text: _certificates(text)), strict=True))
+
+
+def _mirrors(given: Value) -> Value:
+    known = grants.secret_names()
+    changes.refuse(
+        [
+            Fault(references.missing("secret", mirror["secret"], known), f"{tool}.secret")
+            for tool, mirror in given.items()
+            if "secret" in mirror and mirror["secret"] not in known
+        ]
+    )
+    return mirrors.normalised(given)
+
+
+def _siem(given: Value) -> Value:
+    siem = dict(given)
+    for name, normalise in (("host", policy.normalise_host), ("ca", _certificates)):
+        if name in siem:
+            with changes.within(name):
+                siem[name] = normalise(siem[name])
+    return siem
+
+
+_DAYS = schemas.integer(1, 36_500)
+
+SECTIONS = {
+    "hosts": Section(schemas.mapping({"type": "string", "maxLength": 254}, schemas.STRING), _hosts),
+    "trusted_cas": Section(schemas.mapping(schemas.NAME, {"type": "string", "maxLength": 2**18}, 100), _trusted_cas),
+    "mirrors": Section(mirrors.SCHEMA, _mirrors),
+    "retention": Section(
+        schemas.record({"output_days": _DAYS, "audit_days": _DAYS}),
+        defaults={"output_days": 30, "audit_days": retention.DEFAULT_DAYS},
+    ),
+    "siem": Section(forwarding.SCHEMA, _siem, by_entry=False),
+    "sign_in": Section(
+        schemas.record({"require_totp": schemas.BOOLEAN, "idle_minutes": schemas.integer(1, 7 * 24 * 60)}),
+        defaults={"require_totp": False, "idle_minutes": 30},
+    ),
+}
+
+
+def read(name: str) -> Value:
+    """A section with its defaults, for the appliance's own use."""
+    return SECTIONS[name].defaults | Setting.read(name, {})
+
+
+def version_of(value: Value) -> int:
+    """A section's version follows from its content."""
+    return zlib.crc32(json.dumps(value, sort_keys=True).encode()) + 1
+
+
+@guarded
+def get(caller: Caller, name: str) -> Value:
+    caller.require("config.view", "site.manage")
+    if name not in SECTIONS:
+        raise NotFound(references.missing("section", name, SECTIONS))
+    return read(name)
+
+
+@service
+def save(caller: Caller, name: str, value: Value, version: int | None = None, *, merge: bool = False) -> Change:
+    """Replace a section or, with `merge`, keep what `value` omits."""
+    caller.require("site.manage")
+    before, section = get(caller, name), SECTIONS[name]
+    schemas.validate(value, section.schema)
+    changes.check_version(f'the section "{name}"', version_of(before), version)
+    kept = before if merge and (section.by_entry or not value) else section.defaults
+    after = kept | section.normalise(value)
+    schemas.validate(after, section.schema)
+
+    note = ""
+    if name == "retention" and after["audit_days"] < retention.floor_days():
+        note = f"this host keeps events for at least {retention.floor_days()} days (FUMEHOOD_AUDIT_MIN_DAYS)"
+    if change := Change(f"site:{name}", before, after, note):
+        Setting.write(name, after)
+        if name == "mirrors":
+            _check_mirrors(caller, before, after)
+        changes.announce(caller, change)
+    return change
+
+
+def _check_mirrors(caller: Caller, before: Value, after: Value) -> None:
+    # A mirror's secret goes to everyone who has `registries`, so naming one is granting it.
+    for tool, mirror in after.items():
+        secret = mirror.get("secret")
+        if secret and secret not in mirrors.secret_names(before) and not caller.role.may_use("secret", secret):
+            raise Forbidden(f'secret "{secret}" is outside your role "{caller.role.name}"', field=f"{tool}.secret")
+    profiles.check_includers("registries")

@@ -1,0 +1,45 @@
+"""Writes configuration as YAML that `reader` reads back unchanged."""
+
+import difflib
+from typing import Any
+
+import yaml
+
+from appliance.site import reader
+
+
+class _Dumper(yaml.SafeDumper):
+    def ignore_aliases(self, data: Any) -> bool:
+        return True
+
+    def increase_indent(self, flow: bool = False, indentless: bool = False) -> None:
+        super().increase_indent(flow, False)
+
+
+def _text(dumper: yaml.SafeDumper, text: str) -> yaml.Node:
+    style = '"' if reader.needs_quotes(text) or "\t" in text else "|" if "\n" in text else None
+    return dumper.represent_scalar("tag:yaml.org,2002:str", text, style)
+
+
+_Dumper.add_representer(str, _text)
+
+
+def dump(document: Any) -> str:
+    return yaml.dump(document, Dumper=_Dumper, sort_keys=False, allow_unicode=True, width=2**30)
+
+
+def brief(entry: dict[str, Any]) -> dict[str, Any]:
+    """An object's entry without the fields that say only what leaving them out says."""
+    return {
+        field: value for field, value in entry.items() if value != _IMPLIED.get(field) and (value or field in _IMPLIED)
+    }
+
+
+_IMPLIED = {"images": ["base"], "active": True, "auth": "bearer"}
+
+
+def diff(before: Any, after: Any) -> list[str]:
+    """Lines that start with "+", "-" or a space, and "..." between distant ones."""
+    old, new = (dump(side).splitlines() if side else [] for side in (before, after))
+    lines = list(difflib.unified_diff(old, new, n=2, lineterm=""))[3:]
+    return ["..." if line.startswith("@@") else line for line in lines]

@@ -1,0 +1,93 @@
+"""Routes for profiles, secrets, `explain` and the lockdown."""
+
+from typing import Any
+
+from django.urls import path
+
+from appliance import schemas
+from appliance.access.callers import Caller
+from appliance.access.changes import Change
+from appliance.egress import explain, lockdown, profiles, secrets
+from appliance.schemas import BOOLEAN, INTEGER, STRING, TIME
+from webui.api.base import Request, Response, View, describe
+from webui.api.resources import VERSION, Resource, routes
+
+
+def _save_secret(caller: Caller, name: str, body: dict[str, Any], version: int | None) -> Change:
+    document = {field: value for field, value in body.items() if field != "value"}
+    return secrets.save(caller, name, document, version, body.get("value"))
+
+
+PROFILES = Resource(
+    "profile", profiles.SCHEMA, {"built_in": BOOLEAN}, profiles.visible, profiles.get, profiles.save, profiles.delete
+)
+SECRETS = Resource(
+    "secret",
+    {**secrets.SCHEMA, "properties": {**secrets.SCHEMA["properties"], "value": secrets.VALUE}},
+    {"has_value": BOOLEAN, "value_set_at": schemas.nullable(TIME), "value_set_by": STRING},
+    secrets.visible,
+    secrets.get,
+    _save_secret,
+    secrets.delete,
+)
+
+VALUE = schemas.record({"value": secrets.VALUE, "version": VERSION}, required=["value"])
+QUESTION = {
+    "url": {
+        "type": "string",
+        "maxLength": 8192,
+        "x-required": True,
+        "examples": ["https://llm.corp.example/v1/models"],
+    },
+    "method": {"type": "string", "maxLength": 32, "default": "GET"},
+    "secret": schemas.array(schemas.NAME, 100, description="The work's secrets. Left out: all that you can see."),
+}
+ANSWER = schemas.complete(
+    {
+        "verdict": {"type": "string", "enum": ["allowed", "denied"]},
+        **dict.fromkeys(("profile", "reason", "why", "rule", "secret", "method", "scheme", "host", "path"), STRING),
+        "port": INTEGER,
+        "muted": BOOLEAN,
+        "notes": schemas.array(STRING),
+    }
+)
+SWITCH = schemas.record({"on": BOOLEAN, "why": schemas.DESCRIPTION}, required=["on"])
+LOCKDOWN = schemas.complete({"on": BOOLEAN, "by": STRING, "why": STRING, "at": schemas.nullable(TIME)})
+
+
+class SecretValue(View):
+    @describe("Set or rotate a secret's value", body=VALUE, reply=SECRETS.reply)
+    def put(self, request: Request, name: str) -> Response:
+        """The value is sealed to the gateway's key. No route gives it back."""
+        request.caller.require("secrets.manage")
+        body = self.body(VALUE)
+        return Response(SECRETS.show(secrets.set_value(request.caller, name, body["value"], body.get("version"))))
+
+
+class Explain(View):
+    @describe("Say what the gateway would decide", query=QUESTION, reply=ANSWER)
+    def get(self, request: Request, name: str) -> Response:
+        """Nothing is sent, and no name is resolved. Anyone may ask about the profiles of their own role."""
+        query = self.query(QUESTION)
+        return Response(explain.explain(request.caller, name, query["url"], query["method"], query.get("secret")))
+
+
+class Lockdown(View):
+    @describe("Say whether the site is locked down", reply=LOCKDOWN)
+    def get(self, request: Request) -> Response:
+        request.caller.require("config.view", "work.contain")
+        return Response(lockdown.state())
+
+    @describe("Deny all egress, or lift that", body=SWITCH, reply=LOCKDOWN)
+    def put(self, request: Request) -> Response:
+        request.caller.require("work.contain")
+        return Response(lockdown.switch(request.caller, **self.body(SWITCH)))
+
+
+urlpatterns = [
+    *routes(PROFILES, "profiles.manage"),
+    path("profiles/<str:name>/explain/", Explain.as_view()),
+    *routes(SECRETS, "secrets.manage"),
+    path("secrets/<str:name>/value/", SecretValue.as_view()),
+    path("lockdown/", Lockdown.as_view()),
+]
