@@ -42,7 +42,7 @@ def append(events: Iterable[Mapping[str, Any]], now: datetime | None = None) -> 
     with transaction.atomic(savepoint=False), connection.cursor() as cursor:
         last, previous = _head(cursor)
         time = stored_time(now or datetime.now(UTC))
-        batch = []
+        batch: list[tuple[Any, ...]] = []
         for id, given in enumerate(events, last + 1):
             event = {**_DEFAULTS, **given}
             try:

@@ -42,10 +42,17 @@ class DetailField(NamesField):
     empty = dict
 
 
+class SerialField(models.BigAutoField):
+    """`chain` numbers the events itself, so the database need not keep a counter of its own up to date."""
+
+    def db_type_suffix(self, connection: Any) -> None:
+        return None
+
+
 class Event(models.Model):
     """Written only by `chain`. Read through `search`, which knows the indexes: a plain filter reads the whole table."""
 
-    id = models.BigAutoField(primary_key=True)
+    id = SerialField(primary_key=True)
     time = models.DateTimeField()
     kind = models.TextField()
     severity = models.TextField()

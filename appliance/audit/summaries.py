@@ -9,6 +9,8 @@ from django.db.models import Max, Min, Sum
 from appliance.audit import form, tallies
 from appliance.audit.models import DeniedHour, Hour, Traffic
 
+_AS_TALLIED = ("profile", "host", "verdict", "rule", "secrets", "count", "first", "last")
+
 
 @dataclass
 class Bucket:
@@ -67,9 +69,10 @@ def reached(agent: str = "", secret: str = "", verdict: str = "", limit: int = 1
         rows = rows.filter(secrets__contains=form.encode(secret))
     return [
         Reach(
-            *(row.actor, row.profile, row.host, form.url(row.scheme, row.host, row.port, "")),
-            *(row.verdict, row.rule, row.secrets),
-            *(row.count, row.first, row.last, row.last_id),
+            agent=row.actor,
+            destination=form.url(row.scheme, row.host, row.port, ""),
+            last_event=row.last_id,
+            **{name: getattr(row, name) for name in _AS_TALLIED},
         )
         for row in rows[:limit]
     ]

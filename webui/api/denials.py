@@ -5,10 +5,14 @@ from dataclasses import asdict
 from django.urls import path
 
 from appliance import schemas
+from appliance.access import changes
 from appliance.access.changes import Change
 from appliance.audit import times
 from appliance.egress import inbox, profiles, replay
+from appliance.errors import Invalid, nearest
 from appliance.schemas import BOOLEAN, INTEGER, STRING, TIME
+from appliance.site import apply, reader
+from webui.api import reading
 from webui.api.base import PAGE_QUERY, Request, Response, View, describe, next_url, page_of
 from webui.api.events import FILTERS, NAMES, cursor_of
 
@@ -83,8 +87,20 @@ def _added(change: Change, field: str) -> Response:
 class Replay(View):
     @describe("Try unsaved rules on the recorded requests", body=profiles.SCHEMA, reply=_REPLAY)
     def post(self, request: Request, name: str) -> Response:
-        """The body is the profile as it would be saved. Nothing is changed."""
-        return Response(asdict(replay.replay(request.caller, name, self.body())))
+        """The body is the profile as it would be saved, or as `application/yaml` a site file that has it."""
+        if "yaml" not in request.content_type:
+            return Response(asdict(replay.replay(request.caller, name, self.body())))
+        request.caller.require("config.view", "profiles.manage")  # Before the work of reading YAML.
+        source = reader.read(b"".join(reading.chunks(request._request, reader.LARGEST, "a site file")), apply.SCHEMA)
+        try:
+            entries = source.document.get("profiles") or {}
+            schemas.validate(entries, apply.SCHEMA["properties"]["profiles"], "profiles")
+            if name not in entries:
+                raise Invalid(f'the file has no profile "{name}"{nearest(name, entries)}', field="profiles")
+            with changes.within(schemas.place("profiles", name)):
+                return Response(asdict(replay.replay(request.caller, name, entries[name])))
+        except Invalid as error:
+            raise source.locate(error) from None
 
 
 class UnusedRules(View):

@@ -76,7 +76,7 @@ class Migration(migrations.Migration):
         migrations.CreateModel(
             name="Event",
             fields=[
-                ("id", models.BigAutoField(primary_key=True, serialize=False)),
+                ("id", appliance.audit.models.SerialField(primary_key=True, serialize=False)),
                 ("time", models.DateTimeField()),
                 ("kind", models.TextField()),
                 ("severity", models.TextField()),

@@ -52,7 +52,7 @@ def _client() -> "Client":
 
 def _filters(context: typer.Context) -> dict[str, str]:
     """The filters that were given, before the subcommand or after it."""
-    filters = {}
+    filters: dict[str, str] = {}
     for given in (context.parent.params if context.parent else {}, context.params):
         filters |= {name: given[name] for name in (*_FILTERS, "subject") if given.get(name) is not None}
         if given.get("denied") and filters.setdefault("verdict", "denied").lower() != "denied":

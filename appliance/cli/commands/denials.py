@@ -1,0 +1,150 @@
+"""`fumehood denials` and `fumehood replay`: act on what was denied, and try an edit on what was recorded."""
+
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated, Any
+
+import typer
+
+from appliance.cli.trail import say, say_json, say_table, when
+from appliance.errors import Invalid, Problem, nearest
+
+if TYPE_CHECKING:
+    from appliance.cli.client import Client
+
+Id = Annotated[int, typer.Argument(min=1, metavar="ID", help="The group's id, from `fumehood denials`.")]
+Rule = Annotated[str | None, typer.Option(help="This rule, instead of the suggested one.")]
+Json = Annotated[bool, typer.Option("--json", help="Print JSON, one document a line.")]
+
+
+def _client() -> "Client":
+    from appliance.cli.client import Client
+
+    return Client.configured()
+
+
+def inbox(
+    context: typer.Context,
+    profile: Annotated[str | None, typer.Option(help="Only this profile's denials.")] = None,
+    as_json: Json = False,
+) -> None:
+    """List denied requests by profile and destination, with the narrowest rule that would allow them."""
+    if context.invoked_subcommand:
+        return
+    groups = list(_client().pages("denials/", profile=profile, limit=1000))
+    if as_json:
+        for group in groups:
+            say_json(group)
+    elif groups:
+        say_table(("ID", "PROFILE", "DESTINATION", "COUNT", "FIRST", "LAST", "AGENTS", "RULE"), map(_row, groups))
+    else:
+        say("No denial is waiting.")
+
+
+def _row(group: dict[str, Any]) -> list[Any]:
+    cells = [group[name] for name in ("id", "profile", "destination", "count")]
+    advice = " ".join(filter(None, (group["rule"], group["note"] and f"({group['note']})")))
+    return [*cells, when(group["first"]), when(group["last"]), ",".join(group["agents"]), advice]
+
+
+def allow(id: Id, rule: Rule = None) -> None:
+    """Add a rule that allows a group to its profile."""
+    _add(id, "allow", rule)
+
+
+def mute(id: Id, rule: Rule = None) -> None:
+    """Keep denying and recording a destination, but out of the inbox and the tripwire's count."""
+    _add(id, "mute", rule)
+
+
+def _add(id: int, action: str, rule: str | None) -> None:
+    reply = _client().post(f"denials/{id}/{action}/", {"rule": rule} if rule else {})
+    say(f"profile {reply['profile']}: {action} {', '.join(reply['added']) or 'has that rule already'}")
+
+
+def dismiss(id: Id) -> None:
+    """Take a group off the list until it is denied again."""
+    _client().post(f"denials/{id}/dismiss/")
+    say(f"dismissed {id}")
+
+
+def replay(
+    profile: Annotated[str, typer.Argument(help="The profile to try an edit of.")],
+    file: Annotated[Path | None, typer.Argument(help="A site file that has the edited profile.")] = None,
+    allow: Annotated[list[str] | None, typer.Option(metavar="RULE", help="Try with this allow rule added.")] = None,
+    deny: Annotated[list[str] | None, typer.Option(metavar="RULE", help="Try with this deny rule added.")] = None,
+    remove: Annotated[list[str] | None, typer.Option(metavar="RULE", help="Try without this rule.")] = None,
+    since: Annotated[str | None, typer.Option(metavar="TIME", help="A rule is unused if not used since then.")] = None,
+    as_json: Json = False,
+) -> None:
+    """Show which recorded requests an edit would decide differently, and which rules nothing has used.
+
+    Nothing is saved. With no edit, only the unused rules are shown.
+    """
+    from appliance.cli.client import segment
+
+    client, route = _client(), f"profiles/{segment(profile)}/"
+    result: dict[str, Any] = {}
+    if file:
+        if allow or deny or remove:
+            raise Invalid("give a site file, or --allow, --deny and --remove, but not both")
+        try:
+            headers = {"Content-Type": "application/yaml"}
+            result = client.post(f"{route}replay/", content=file.read_bytes(), headers=headers)
+        except Invalid as error:
+            raise Invalid("\n".join(f"{file}: {fault}" for fault in error.faults)) from None
+    elif allow or deny or remove:
+        result = client.post(f"{route}replay/", _edited(client.get(route), allow or [], deny or [], remove or []))
+    try:
+        unused = client.get(f"{route}unused-rules/", since=since)
+    except Problem as problem:
+        if not (result and problem.status == 404):  # A profile that only the file has.
+            raise
+        unused = {"allow": [], "deny": [], "since": None}
+    if as_json:
+        say_json({**result, "unused": unused})
+        return
+    if result:
+        _show_changes(result)
+    rules = [f"{purpose} {rule}" for purpose in ("allow", "deny") for rule in unused[purpose]]
+    record = f"requests are on record from {when(unused['since'])}" if unused["since"] else "no request is on record"
+    say(f"Saved rules that nothing has used ({record}):{'' if rules else ' none'}")
+    for rule in rules:
+        say(f"  {rule}")
+
+
+def _edited(saved: dict[str, Any], allow: list[str], deny: list[str], remove: list[str]) -> dict[str, Any]:
+    from appliance.policy import parse_rule
+
+    lists: dict[Any, list[str]] = {"allow": saved["allow"] + allow, "deny": saved["deny"] + deny}
+    for text in remove:
+        for purpose in ("deny", "allow"):
+            if (rule := parse_rule(text, purpose).text) in lists[purpose]:
+                lists[purpose].remove(rule)
+                break
+        else:
+            raise Invalid(f'the profile has no rule "{text}"{nearest(text, saved["allow"] + saved["deny"])}')
+    return {**lists, "include": saved["include"], "networks": saved["networks"]}
+
+
+def _show_changes(result: dict[str, Any]) -> None:
+    scope = "recorded requests" if result["complete"] else "the latest recorded requests"
+    say(f"Of {scope}, {result['newly_denied']} would now be denied and {result['newly_allowed']} allowed.")
+    if result["changes"]:
+        rows = (
+            [
+                *(change[name] for name in ("after", "count", "profile")),
+                f"{change['method']} {change['url']}".strip(),
+                ",".join(change["agents"]),
+                change["rule"] or "-",
+            ]
+            for change in result["changes"]
+        )
+        say_table(("WOULD BE", "COUNT", "PROFILE", "REQUEST", "AGENTS", "BY RULE"), rows)
+
+
+def register(app: typer.Typer) -> None:
+    denials = typer.Typer(invoke_without_command=True, callback=inbox)
+    for command in (allow, mute, dismiss):
+        denials.command()(command)
+    app.add_typer(denials, name="denials")
+    app.command()(replay)
