@@ -18,4 +18,6 @@ def healthz(request: HttpRequest) -> JsonResponse:
 def readyz(request: HttpRequest) -> JsonResponse:
     found = health.check()
     body = {"ready": not found.problems, "problems": found.problems, "draining": found.draining}
-    return JsonResponse(body, status=503 if found.problems else 200)
+    response = JsonResponse(body, status=503 if found.problems else 200)
+    response._has_been_logged = True  # type: ignore[attr-defined]  # A probe's "not yet" is no error to log.
+    return response

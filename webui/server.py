@@ -39,3 +39,7 @@ class Server(BaseApplication):
         get_resolver().reverse_dict  # noqa: B018  Import every view now, not during the first request.
         bells.listen("web")
         return application
+
+
+def main() -> None:
+    Server(environment.integer("PORT", 8700)).run()

@@ -13,6 +13,7 @@ from appliance.egress import grants
 from appliance.errors import Invalid
 from appliance.gateway.contract import Event, Grant, Secret, Snapshot
 from appliance.gateway.keys import Keys
+from appliance.gateway.server import Gateway
 from appliance.policy import parse_narrowing
 from appliance.sandboxes import host, transitions
 from appliance.sandboxes.models import Sandbox
@@ -88,8 +89,6 @@ class Sink:
 
 
 def main() -> None:
-    from appliance.gateway.server import Gateway
-
     keys = Keys.load_or_create(settings.LAYOUT)
     gateway = Gateway(Source(), Sink(), keys)
     stopping = threading.Event()

@@ -1,0 +1,97 @@
+"""`fumehood up`, `init`, `serve` and `drain`: the appliance's own life on its host."""
+
+import resource
+import time
+from enum import StrEnum
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from appliance import environment
+from appliance.cli.host import setup_django
+from appliance.errors import Unavailable
+from appliance.layout import Layout
+
+Data = Annotated[Path | None, typer.Option(help="The data folder. Else FUMEHOOD_DATA, or one under your home.")]
+
+
+class Process(StrEnum):
+    WEB = "web"
+    WORKER = "worker"
+    LAUNCHER = "launcher"
+    GATEWAY = "gateway"
+
+
+def up(
+    demo: Annotated[bool, typer.Option("--demo", help="Add a service, an agent and a first task.")] = False,
+    data: Data = None,
+    port: Annotated[int | None, typer.Option(min=0, max=65535, help="On 127.0.0.1. Else 8700; 0 is any.")] = None,
+    runtime: Annotated[str | None, typer.Option(help="auto, firecracker or qemu.")] = None,
+) -> None:
+    """Run the whole appliance in the foreground."""
+    from appliance.cli import up
+
+    port = environment.integer("PORT", 8700) if port is None else port
+    up.up(Layout(data) if data else Layout.configured(), port, runtime or environment.text("RUNTIME", "auto"), demo)
+
+
+def init(data: Data = None) -> None:
+    """Create or upgrade a data folder. `up` and the installer do this by themselves."""
+    from appliance.cli.initial import initialise
+
+    initialise(Layout(data) if data else Layout.configured())
+
+
+def serve(process: Process) -> None:
+    """Run one of the four processes, as a service manager does."""
+    layout = Layout.configured()
+    if not layout.database.parent.is_dir():
+        raise Unavailable(f"{layout.root} is not a data folder yet; run `fumehood init` first")
+    most_files = resource.getrlimit(resource.RLIMIT_NOFILE)[1]
+    resource.setrlimit(resource.RLIMIT_NOFILE, (most_files, most_files))
+    resource.setrlimit(resource.RLIMIT_CORE, (0, 0))  # A core file could hold secrets.
+    if process == Process.LAUNCHER:
+        from appliance.machines.launcher import main
+    elif process == Process.WEB:
+        setup_django(layout)
+        from webui.server import main
+    elif process == Process.WORKER:
+        setup_django(layout, "appliance.settings")
+        from appliance.sandboxes.worker.process import main
+    else:
+        setup_django(layout, "appliance.settings")
+        from appliance.sandboxes.gateway import main
+    main()
+
+
+def drain(
+    timeout: Annotated[int, typer.Option(min=0, help="The most seconds to wait.")] = 600,
+    lift: Annotated[bool, typer.Option("--lift", help="Take new work again.")] = False,
+) -> None:
+    """Refuse new work, and wait for the tasks that were accepted. Long-lived sandboxes run on."""
+    setup_django()
+    from django.db import transaction
+
+    from appliance.access.callers import Caller
+    from appliance.sandboxes.models import Kind, Sandbox
+    from appliance.sandboxes.states import UNFINISHED
+    from appliance.store.models import Setting
+
+    with transaction.atomic():
+        if Setting.read("draining", False) == lift:
+            Setting.write("draining", not lift)
+            Caller.system().record("drain.lifted" if lift else "drain.set")
+    deadline = time.monotonic() + timeout
+    while not lift and (left := Sandbox.objects.filter(kind=Kind.TASK, state__in=UNFINISHED).count()):
+        if time.monotonic() >= deadline:
+            raise Unavailable(
+                f"{left} tasks are unfinished after {timeout} s; `fumehood drain --lift` takes work again"
+            )
+        time.sleep(0.5)
+    print("The appliance takes new work." if lift else "The appliance is drained.")
+
+
+def register(app: typer.Typer) -> None:
+    for command in (up, init, serve, drain):
+        app.command()(command)

@@ -1,0 +1,109 @@
+"""`fumehood run`: one command in a new VM, as if it ran here."""
+
+import signal
+import sys
+from contextlib import suppress
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated, Any
+
+import typer
+
+from appliance.cli import options
+from appliance.cli.main import complain
+from appliance.errors import Problem
+
+if TYPE_CHECKING:
+    from appliance.cli.client import Client
+
+TIMED_OUT, NOT_RUN = 124, 125
+
+
+def run(
+    command: Annotated[list[str], typer.Argument(metavar="-- CMD...", help="The program and its arguments.")],
+    profile: options.Profile = None,
+    secrets: options.Secrets = None,
+    image: options.Image = None,
+    env: options.Env = None,
+    copy: Annotated[
+        list[Path] | None, typer.Option(help="A file or folder to copy into the working directory. Repeatable.")
+    ] = None,
+    artifact: Annotated[
+        list[str] | None, typer.Option(help="Files to keep and bring back. Repeatable.", metavar="GLOB")
+    ] = None,
+    artifact_dir: Annotated[Path | None, typer.Option(help="Where to save them. Else artifacts/TASK.")] = None,
+    workdir: options.Workdir = None,
+    timeout: options.Timeout = None,
+    root: options.Root = False,
+    vcpus: options.Vcpus = None,
+    memory_mib: options.Memory = None,
+    disk_mib: options.Disk = None,
+    labels: options.Labels = None,
+) -> None:
+    """Run a command in a new microVM, and exit with its code: 124 on a timeout, 125 if it was refused or stopped."""
+    from appliance.cli import transfers
+    from appliance.cli.client import Client
+
+    try:
+        client = Client.configured()
+        request = options.given(
+            command=command,
+            profile=profile,
+            secrets=secrets,
+            image=image,
+            env=options.pairs(env, "--env"),
+            labels=options.pairs(labels, "--label"),
+            artifacts=artifact,
+            workdir=workdir,
+            timeout=timeout,
+            root=root or None,
+            vcpus=vcpus,
+            memory_mib=memory_mib,
+            disk_mib=disk_mib,
+            files=[transfers.upload(client, copy)] if copy else None,
+        )
+        task = _follow(client, client.post("tasks/", request))
+        if artifact:
+            folder = artifact_dir or Path("artifacts", task["id"])
+            count = transfers.download_artifacts(client, task, folder)
+            _say(f"saved {count} artifact{'s' * (count > 1)} in {folder}" if count else "no file matched --artifact")
+    except (Problem, OSError) as error:
+        if not isinstance(error, BrokenPipeError):
+            complain(error)
+        raise typer.Exit(NOT_RUN) from None
+    raise typer.Exit(_report(task))
+
+
+def _follow(client: "Client", task: dict[str, Any]) -> dict[str, Any]:
+    """The task in its final state. If this process is told to stop, or nobody reads it, the task is cancelled."""
+    from appliance.cli.following import relay
+
+    route = f"tasks/{task['id']}/"
+    signal.signal(signal.SIGTERM, signal.default_int_handler)
+    try:
+        return relay(client, f"{route}stream/")
+    except (KeyboardInterrupt, BrokenPipeError) as cause:
+        with suppress(Problem):
+            client.post(f"{route}cancel/", {"why": "`fumehood run` was interrupted"})
+        if isinstance(cause, BrokenPipeError):
+            raise
+        return client.get(route, wait=30)
+
+
+def _report(task: dict[str, Any]) -> int:
+    if task["truncated"]:
+        _say("the output was cut short: 64 MiB of each stream is kept")
+    if task["error"]:
+        _say(f"task {task['id']} {task['state'].replace('_', ' ').replace('error', 'met an error')}: {task['error']}")
+    if task["runtime"] == "qemu" and sys.stderr.isatty():
+        _say("this ran under QEMU emulation, which is no security boundary")
+    if task["state"] in ("succeeded", "failed"):
+        return task["exit_code"]
+    return TIMED_OUT if task["state"] == "timed_out" else NOT_RUN
+
+
+def _say(text: str) -> None:
+    complain(Problem(text.replace("\n", " ")))
+
+
+def register(app: typer.Typer) -> None:
+    app.command(context_settings=options.COMMAND_FOLLOWS)(run)

@@ -1,0 +1,204 @@
+"""`fumehood sandbox` and `fumehood shell`: long-lived sandboxes."""
+
+import signal
+import sys
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import TYPE_CHECKING, Annotated, Any
+
+import typer
+
+from appliance.cli import options
+from appliance.cli.tables import moment, print_table
+from appliance.errors import Unavailable
+
+if TYPE_CHECKING:
+    from appliance.cli.client import Client
+
+Id = Annotated[str, typer.Argument(help="The sandbox's id.")]
+GuestPath = Annotated[str, typer.Argument(help="A path in the sandbox.")]
+SHELL = ["/bin/sh", "-c", "[ -x /bin/bash ] && exec /bin/bash -l; exec /bin/sh -l"]
+
+sandbox = typer.Typer(no_args_is_help=True, help="Create and work in long-lived sandboxes.")
+
+
+def _open(id: str = "") -> tuple["Client", str]:
+    from appliance.cli.client import Client, segment
+
+    return Client.configured(), f"sandboxes/{segment(id)}/" if id else "sandboxes/"
+
+
+def _running(client: "Client", found: dict[str, Any]) -> str:
+    """The id of a new or resumed sandbox, once it runs."""
+    while found["state"] in ("queued", "starting"):
+        found = client.get(f"sandboxes/{found['id']}/", wait=60)
+    if found["state"] != "running":
+        raise Unavailable(f"sandbox {found['id']} is {found['state']}: {found['error']}")
+    return found["id"]
+
+
+@sandbox.command()
+def create(
+    profile: options.Profile = None,
+    secrets: options.Secrets = None,
+    image: options.Image = None,
+    env: options.Env = None,
+    timeout: options.Timeout = None,
+    vcpus: options.Vcpus = None,
+    memory_mib: options.Memory = None,
+    disk_mib: options.Disk = None,
+    labels: options.Labels = None,
+) -> None:
+    """Start a sandbox, and print its id."""
+    client, route = _open()
+    sizes = {"timeout": timeout, "vcpus": vcpus, "memory_mib": memory_mib, "disk_mib": disk_mib}
+    named = {"env": options.pairs(env, "--env"), "labels": options.pairs(labels, "--label")}
+    request = options.given(profile=profile, secrets=secrets, image=image, **sizes, **named)
+    print(_running(client, client.post(route, request)))
+
+
+@sandbox.command("list")
+def list_sandboxes(ended: Annotated[bool, typer.Option("--all", help="Those that have ended too.")] = False) -> None:
+    """List sandboxes."""
+    client, route = _open()
+    states = [None] if ended else ["queued", "starting", "running", "pausing", "paused"]
+    found = [one for state in states for one in client.pages(route, state=state)]
+    fields = ("id", "state", "owner", "image", "profile", "runtime")
+    print_table(
+        [*map(str.upper, fields), "DEADLINE"], [[*map(one.get, fields), moment(one["deadline"])] for one in found]
+    )
+
+
+@sandbox.command("exec", context_settings={"ignore_unknown_options": True})
+def execute(
+    id: Id,
+    command: Annotated[list[str], typer.Argument(metavar="-- CMD...")],
+    env: options.Env = None,
+    workdir: options.Workdir = None,
+    timeout: options.Timeout = None,
+    root: options.Root = False,
+    stdin: Annotated[bool, typer.Option("--stdin", "-i", help="Pass standard input on.")] = False,
+) -> None:
+    """Run a command in a sandbox, and exit with its code."""
+    from appliance.cli.terminal import attach
+
+    user = "root" if root else None
+    request = options.given(
+        command=command, env=options.pairs(env, "--env"), workdir=workdir, timeout=timeout, user=user
+    )
+    raise typer.Exit(attach(*_open(id), request, interactive=stdin))
+
+
+@sandbox.command()
+def extend(id: Id, seconds: Annotated[int, typer.Argument(help="From now.")]) -> None:
+    """Move the deadline."""
+    client, route = _open(id)
+    print(f"it runs until {moment(client.post(f'{route}extend/', {'timeout': seconds})['deadline'])}")
+
+
+@sandbox.command()
+def pause(id: Id) -> None:
+    """Save its memory and processes, and let go of its VM."""
+    client, route = _open(id)
+    found = client.post(f"{route}pause/")
+    print(f"it is {found['state']}, and is kept until {moment(found['deadline'])}")
+
+
+@sandbox.command()
+def resume(id: Id, timeout: options.Timeout = None) -> None:
+    """Go on where it was paused."""
+    client, route = _open(id)
+    _running(client, client.post(f"{route}resume/", options.given(timeout=timeout)))
+
+
+@sandbox.command()
+def fork(id: Id, count: Annotated[int, typer.Option(help="How many.")] = 1, timeout: options.Timeout = None) -> None:
+    """Make independent copies, and print their ids."""
+    client, route = _open(id)
+    for copy in client.post(f"{route}fork/", options.given(count=count, timeout=timeout))["results"]:
+        print(_running(client, copy))
+
+
+@sandbox.command()
+def destroy(id: Id, why: Annotated[str | None, typer.Option(help="For the audit trail.")] = None) -> None:
+    """End it, and remove all that it has."""
+    client, route = _open(id)
+    client.delete(route, why=why)
+
+
+@sandbox.command()
+def read(id: Id, path: GuestPath) -> None:
+    """Write one of its files to standard output."""
+    client, route = _open(id)
+    with client.stream("GET", f"{route}files/", params={"path": path}) as response:
+        sys.stdout.buffer.writelines(response.iter_bytes())
+
+
+@sandbox.command()
+def write(id: Id, path: GuestPath) -> None:
+    """Write standard input to one of its files."""
+    client, route = _open(id)
+    content = iter(lambda: sys.stdin.buffer.read(1 << 20), b"")
+    client.request("PUT", f"{route}files/", params={"path": path}, content=content)
+
+
+@sandbox.command()
+def ls(id: Id, path: GuestPath = ".") -> None:
+    """List one of its folders."""
+    client, route = _open(id)
+    found = client.pages(f"{route}folders/", path=path)
+    rows = [(one["kind"], one["mode"], str(one["size"]), moment(one["modified"]), one["name"]) for one in found]
+    print_table(("KIND", "MODE", "SIZE", "MODIFIED", "NAME"), rows)
+
+
+@sandbox.command()
+def mv(id: Id, path: GuestPath, to: GuestPath) -> None:
+    """Move one of its files or folders."""
+    client, route = _open(id)
+    client.post(f"{route}files/move/", {"path": path, "to": to})
+
+
+@sandbox.command()
+def rm(id: Id, path: GuestPath) -> None:
+    """Remove one of its files, or a folder with all that is in it."""
+    client, route = _open(id)
+    client.delete(f"{route}files/", path=path)
+
+
+def shell(
+    id: Annotated[str | None, typer.Argument(help="A running sandbox. Else a new one, destroyed on exit.")] = None,
+    profile: options.Profile = None,
+    secrets: options.Secrets = None,
+    image: options.Image = None,
+    timeout: options.Timeout = None,
+    root: options.Root = False,
+) -> None:
+    """Open an interactive shell in a sandbox."""
+    from appliance.cli.terminal import attach
+
+    request = options.given(profile=profile, secrets=secrets, image=image, timeout=timeout)
+    if id and request:
+        raise typer.BadParameter("a running sandbox keeps the profile, secrets, image and timeout that it has")
+    for number in (signal.SIGTERM, signal.SIGHUP):
+        signal.signal(number, signal.default_int_handler)
+    with _given_or_new(id, request) as id:
+        code = attach(*_open(id), options.given(command=SHELL, user="root" if root else None), interactive=True)
+    raise typer.Exit(code)
+
+
+@contextmanager
+def _given_or_new(id: str | None, request: dict[str, Any]) -> Iterator[str]:
+    if id:
+        yield id
+        return
+    client, route = _open()
+    created = client.post(route, request, params={"wait": 0})
+    try:
+        yield _running(client, created)
+    finally:
+        client.delete(f"{route}{created['id']}/")
+
+
+def register(app: typer.Typer) -> None:
+    app.add_typer(sandbox, name="sandbox")
+    app.command()(shell)

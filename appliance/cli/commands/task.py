@@ -1,0 +1,51 @@
+"""`fumehood task`: tasks that were submitted earlier, or by others."""
+
+import shlex
+from itertools import islice
+from typing import Annotated
+
+import typer
+
+from appliance.cli.tables import moment, print_table
+
+task = typer.Typer(no_args_is_help=True, help="List, read and cancel tasks.")
+
+Id = Annotated[str, typer.Argument(help="The task's id.")]
+
+
+@task.command("list")
+def list_tasks(
+    state: Annotated[str | None, typer.Option(help="Such as running.")] = None,
+    agent: Annotated[str | None, typer.Option(help="Only this agent's or user's.")] = None,
+    limit: Annotated[int, typer.Option(min=1, help="The most to show.")] = 30,
+) -> None:
+    """List tasks, newest first."""
+    from appliance.cli.client import Client
+
+    found = islice(Client.configured().pages("tasks/", state=state, owner=agent), limit)
+    fields = ("id", "state", "owner", "profile", "runtime")
+    rows = [[*map(one.get, fields), moment(one["created_at"]), shlex.join(one["command"])[:60]] for one in found]
+    print_table([*map(str.upper, fields), "SUBMITTED", "COMMAND"], rows)
+
+
+@task.command()
+def output(id: Id) -> None:
+    """Pass on a task's stdout and stderr unchanged, until it ends."""
+    from appliance.cli.client import Client, segment
+    from appliance.cli.following import relay
+
+    relay(Client.configured(), f"tasks/{segment(id)}/stream/")
+
+
+@task.command()
+def cancel(id: Id, why: Annotated[str, typer.Option(help="For the audit trail.")] = "") -> None:
+    """Cut a task's egress and end it."""
+    from appliance.cli.client import Client, segment
+
+    client, route = Client.configured(), f"tasks/{segment(id)}/"
+    client.post(f"{route}cancel/", {"why": why})
+    print(f"task {id} is {client.get(route, wait=30)['state']}")
+
+
+def register(app: typer.Typer) -> None:
+    app.add_typer(task, name="task")

@@ -1,0 +1,92 @@
+"""Makes a data folder ready for this release. It is safe to repeat, and runs before every start."""
+
+import os
+import secrets
+import sys
+from pathlib import Path
+
+from appliance import environment
+from appliance.cli.host import setup_django
+from appliance.errors import Conflict, Unavailable
+from appliance.images import build_guest, install_guest
+from appliance.layout import Layout, Owners
+
+
+def initialise(layout: Layout) -> None:
+    owners = Owners.configured()
+    guest = build_guest(lambda line: print(line, file=sys.stderr))
+    layout.create(owners)
+    # SQLite gives its journals the mode of the database, and all three users write them.
+    for path in (layout.database, layout.queue, Path(f"{layout.database}.lock")):
+        path.touch()
+        path.chmod(0o660)
+    if not layout.session_key.exists():
+        write_whole(layout.session_key, secrets.token_urlsafe(50), owner=owners.web if owners else -1)
+    base_digest = install_guest(layout, guest)
+    setup_django(layout)
+
+    from django.db import DatabaseError, connection
+
+    try:
+        _migrate(layout)
+        _register_base(base_digest, guest.base_image.stat().st_size)
+        _create_admin(layout)
+    except DatabaseError as error:
+        raise Unavailable(f"cannot write the database {layout.database}: {error}") from None
+    finally:
+        connection.close()
+    write_whole(layout.url, f"http://127.0.0.1:{port()}\n", 0o644)
+
+
+def port() -> int:
+    return environment.integer("PORT", 8700)
+
+
+def write_whole(path: Path, text: str, mode: int = 0o600, owner: int = -1) -> None:
+    draft = path.with_name(f".{path.name}.new")
+    draft.unlink(missing_ok=True)
+    with open(os.open(draft, os.O_WRONLY | os.O_CREAT | os.O_EXCL, 0o600), "w") as file:
+        os.fchmod(file.fileno(), mode)
+        os.fchown(file.fileno(), owner, -1)
+        file.write(text)
+        file.flush()
+        os.fsync(file.fileno())
+    draft.replace(path)
+
+
+def _migrate(layout: Layout) -> None:
+    from django.core.management import call_command
+    from django.db import connection
+    from django.db.migrations.loader import MigrationLoader
+
+    loader = MigrationLoader(connection)
+    ours = {key for key in loader.applied_migrations if key[0] in loader.migrated_apps}
+    replaced = {key for migration in loader.disk_migrations.values() for key in migration.replaces}
+    if ours - loader.disk_migrations.keys() - replaced:
+        raise Conflict(f"{layout.root} was written by a newer Fumehood; run that release, or restore a backup")
+    call_command("migrate", verbosity=0, interactive=False, skip_checks=True)
+
+
+def _register_base(digest: str, size: int) -> None:
+    from django.db import transaction
+
+    from appliance.access.callers import Caller
+    from appliance.sandboxes.models import Image
+
+    with transaction.atomic():
+        before = Image.objects.filter(name="base").values_list("digest", flat=True).first()
+        if before != digest:
+            Image.objects.update_or_create(name="base", defaults={"digest": digest, "size": size, "origin": "built in"})
+            change = {"before": before and {"digest": before}, "after": {"digest": digest}}
+            Caller.system().record("config.changed", subject="image:base", detail=change)
+
+
+def _create_admin(layout: Layout) -> None:
+    from django.db import transaction
+
+    from appliance.access.accounts import ensure_admin
+
+    with transaction.atomic():
+        if created := ensure_admin():
+            write_whole(layout.admin_password, created[0] + "\n")
+            write_whole(layout.admin_token, created[1] + "\n")

@@ -1,0 +1,207 @@
+"""A real `fumehood up` on a folder of its own, for tests and benchmarks."""
+
+import json
+import os
+import shutil
+import signal
+import subprocess
+import sys
+import tempfile
+import time
+from dataclasses import dataclass
+from pathlib import Path
+
+import httpx
+
+from appliance.cli.client import Client
+from appliance.layout import Layout
+from appliance.machines import launcher
+from appliance.machines.client import Launcher
+from tests.machines.launchers import eventually
+
+FUMEHOOD = (sys.executable, "-m", "appliance.cli")
+KEPT_SETTINGS = ("FUMEHOOD_CACHE", "FUMEHOOD_GUEST", "FUMEHOOD_FIRECRACKER", "FUMEHOOD_RUNTIME")
+EVERYTHING = {"permissions": ["tasks.submit", "sandboxes.create"], "profiles": "*", "secrets": "*", "images": "*"}
+
+
+@dataclass
+class Result:
+    task: dict
+    stdout: str
+    stderr: str
+
+    @property
+    def id(self):
+        return self.task["id"]
+
+    @property
+    def state(self):
+        return self.task["state"]
+
+
+class Api(Client):
+    """The CLI's client, which raises a refusal as its Problem. `http` is plain httpx with the token set."""
+
+    def __init__(self, url, token):
+        super().__init__(url, token)
+        self.token = token
+
+    def submit(self, command, **fields):
+        """A command that is a string goes to bash."""
+        return self.post("tasks/", {"command": _argv(command), **fields})["id"]
+
+    def result(self, id):
+        task = eventually(lambda: (found := self.get(f"tasks/{id}/", wait=30))["ended_at"] and found, 600)
+        return Result(task, *(self.output(id, stream) for stream in ("stdout", "stderr")))
+
+    def run(self, command, **fields):
+        return self.result(self.submit(command, **fields))
+
+    def output(self, id, stream="stdout"):
+        return self.request("GET", f"tasks/{id}/{stream}/").text
+
+    def await_output(self, id, text):
+        eventually(lambda: text in self.output(id))
+
+    def sandbox(self, **fields):
+        """The id of a new, running sandbox."""
+        id = self.post("sandboxes/", fields)["id"]
+        found = eventually(lambda: (one := self.get(f"sandboxes/{id}/", wait=30))["state"] not in STARTING and one, 600)
+        assert found["state"] == "running", found
+        return id
+
+    def execute(self, sandbox, command, **fields):
+        """The result of a command in a sandbox: `exit_code`, `stdout`, `stderr`."""
+        result = self.post(f"sandboxes/{sandbox}/commands/", {"command": _argv(command), **fields})
+        while result["exit_code"] is None and not fields.get("background"):
+            result = self.get(f"sandboxes/{sandbox}/commands/{result['id']}/")
+        return result
+
+    def events(self, **filters):
+        """Oldest first."""
+        return sorted(self.pages("events/", **filters), key=lambda event: event["id"])
+
+
+STARTING = ("queued", "starting")
+
+
+def _argv(command):
+    return ["bash", "-c", command] if isinstance(command, str) else command
+
+
+class Appliance:
+    """`settings` are FUMEHOOD_* variables without the prefix. Leaving the `with` block removes all of it."""
+
+    def __init__(self, *arguments, command=FUMEHOOD, root=None, **settings):
+        self.scratch = Path(tempfile.mkdtemp(prefix="fumehood-"))
+        self.scratch.chmod(0o755)
+        self.layout = Layout(root or self.scratch / "data")
+        self.launcher = Launcher(self.layout.launcher_socket)
+        self.command, self.arguments, self.port = command, arguments, 0
+        inherited = {
+            name: value
+            for name, value in os.environ.items()
+            if name in KEPT_SETTINGS or not name.startswith(("FUMEHOOD_", "DJANGO_"))
+        }
+        self.env = {
+            **inherited,
+            "XDG_STATE_HOME": str(self.scratch / "state"),
+            **{f"FUMEHOOD_{name}": str(value) for name, value in {"POOL_SIZE": 0, **settings}.items()},
+        }
+        self.process = None
+
+    def __enter__(self):
+        try:
+            self.start()
+        except BaseException:
+            self.__exit__()
+            raise
+        return self
+
+    def __exit__(self, *_):
+        self.stop()
+        print(self.log, file=sys.stderr)
+        shutil.rmtree(self.scratch, ignore_errors=True)
+
+    def start(self):
+        """Again after `stop`, on the same folder and port."""
+        up = [*self.command, "up", "--data", self.layout.root, "--port", str(self.port), *self.arguments]
+        began, seen = time.monotonic(), len(self.log)
+        with open(self.scratch / "log", "ab") as log:
+            self.process = subprocess.Popen(
+                up, env=self.env, cwd=self.scratch, stdin=subprocess.DEVNULL, stdout=log, stderr=log
+            )
+        eventually(lambda: "is ready at" in self.log[seen:] or self.process.poll() is not None, 900)
+        assert self.process.poll() is None, self.log
+        self.seconds_to_ready = time.monotonic() - began
+        self.url = self.layout.url.read_text().strip()
+        self.port = int(self.url.rpartition(":")[2])
+        self.password = self.layout.admin_password.read_text().strip()
+        self.admin = Api(self.url, self.layout.admin_token.read_text().strip())
+
+    def stop(self):
+        if self.process and self.process.poll() is None:
+            self.process.terminate()
+            self.process.wait(60)
+        elif self.layout.launcher_socket.exists():
+            launcher.stop_all(self.layout)
+
+    @property
+    def log(self):
+        """What `up` and its processes have printed."""
+        path = self.scratch / "log"
+        return path.read_text(errors="replace") if path.exists() else ""
+
+    def cli(self, *arguments, token=None, input=b"", cwd=None):
+        """Run `fumehood`, which finds this appliance as it would a user's. Output is bytes."""
+        env = self.env | ({"FUMEHOOD_TOKEN": token} if token else {})
+        command = [*self.command, *map(str, arguments)]
+        return subprocess.run(command, env=env, input=input, cwd=cwd or self.scratch, capture_output=True, timeout=600)
+
+    def apply(self, site):
+        return self.admin.call("POST", "site/apply/", content=json.dumps(site))
+
+    def set_secret(self, name, value):
+        self.admin.put(f"secrets/{name}/value/", {"value": value})
+
+    def agent(self, name, **role):
+        """The client of a new agent with a role of the same name, which allows all work but for what `role` says."""
+        self.apply({"roles": {name: EVERYTHING | role}, "agents": {name: {"role": name}}})
+        return Api(self.url, self.admin.post("tokens/", {"account": name})["token"])
+
+    def pids(self, name):
+        """Of one of the four processes. The web process is gunicorn's master, then its worker."""
+        for pid in _children(self.process.pid):
+            if _command_line(pid)[-2:] == ["serve", name]:
+                return [pid, *(_children(pid) if name == "web" else [])]
+        return []
+
+    def kill(self, name):
+        """SIGKILL a process, and wait until `up` has replaced it."""
+        old = eventually(lambda: self.pids(name))
+        for pid in old:
+            os.kill(pid, signal.SIGKILL)
+        eventually(lambda: self.pids(name)[:1] not in ([], old[:1]) and self.is_ready())
+
+    def is_ready(self):
+
+        try:
+            return self.admin.http.get(f"{self.url}/readyz").is_success
+        except httpx.HTTPError:
+            return False
+
+
+def _children(pid):
+    try:
+        return [
+            int(one) for task in Path(f"/proc/{pid}/task").iterdir() for one in (task / "children").read_text().split()
+        ]
+    except OSError:
+        return []
+
+
+def _command_line(pid):
+    try:
+        return Path(f"/proc/{pid}/cmdline").read_text().split("\0")[:-1]
+    except OSError:
+        return []
