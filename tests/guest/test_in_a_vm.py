@@ -1,0 +1,118 @@
+"""What only a real guest can show: its kernel's limits, clock and randomness, and the base image's own programs."""
+
+import contextlib
+import datetime
+import signal
+import socket
+import ssl
+import tarfile
+import threading
+import time
+
+import pytest
+from cryptography import x509
+from cryptography.hazmat.primitives import hashes, serialization
+from cryptography.hazmat.primitives.asymmetric import ec
+
+from appliance.machines.guest import MAX_OUTPUT_BYTES
+from tests.guest.shell import await_output, finish, run, sh, start
+from tests.machines.fixtures import launcher, vm  # noqa: F401
+from tests.machines.launchers import new_id
+
+pytestmark = pytest.mark.vm
+
+
+def test_clones_differ_from_their_first_command_and_know_the_time(launcher, vm):  # noqa: F811
+    other = new_id()
+    script = "echo $(head -c 16 /dev/urandom | base64) $(hostname) $(cat /etc/machine-id) $(date +%s)"
+    try:
+        guests = [vm.guest, launcher.ready_vm(other)]
+        began = time.time()
+        first, second = (sh(guest, script).split() for guest in guests)
+    finally:
+        launcher.stop(other)
+    assert all(ours != theirs for ours, theirs in zip(first[:3], second[:3], strict=True))
+    assert began - 3 < int(second[3]) < time.time() + 3
+
+
+def test_a_timeout_kills_what_left_the_process_group(vm):
+    assert run(vm.guest, "setsid sleep 1000 & sleep 1000", timeout=2).exit.timed_out
+    assert "sleep" not in sh(vm.guest, "cat /proc/[0-9]*/comm")
+
+
+def test_the_agent_outlives_a_fork_bomb_and_a_memory_hog(vm):
+    bomb = "fork_on { while (1) { my $pid = fork; if (!defined $pid) { syswrite STDOUT, 'full'; sleep 1000 } } }"
+    command = start(vm.guest, ["perl", "-e", f"sub {bomb} fork_on"], user="root")
+    await_output(vm.guest, command, b"full")
+    assert sh(vm.guest, ["echo", "room"]) == "room"
+    vm.guest.signal(command, signal.SIGKILL)
+    assert finish(vm.guest, command).exit.code == 137
+    hog = run(vm.guest, ["dd", "if=/dev/zero", "of=/dev/null", "bs=2G", "count=1"], user="root")
+    assert hog.exit.code != 0
+    assert run(vm.guest, ["tail", "/dev/zero"], user="root").exit.code == 137
+    assert sh(vm.guest, "echo fine") == "fine"
+
+
+def test_output_up_to_the_cap_is_kept_when_root_has_filled_the_disk(vm):
+    script = f"""
+        for size in 256M 16M 1M 4K; do while fallocate -l $size /fill-$((n+=1)) 2>/dev/null; do :; done; done
+        head -c 100000 /dev/zero > /more || head -c {MAX_OUTPUT_BYTES + 1} /dev/zero; exit 9"""
+    output = run(vm.guest, script, user="root")
+    assert (len(output.stdout), output.truncated, output.exit.code) == (MAX_OUTPUT_BYTES, True, 9)
+    vm.guest.prepare("resumed")
+
+
+def test_files_terminals_and_watchers_work_on_the_guests_own_python(vm):
+    guest = vm.guest
+    watcher = guest.watch("~", recursive=True)
+    sh(guest, "mkdir a; echo x > a/é; tar czf a.tgz a; unshare --user true")
+    assert guest.changes(watcher)[0].name == "a"
+    assert guest.unpack("b", guest.get("a.tgz", 1 << 20)) == 2
+    assert list(guest.glob(["b/**"])) == ["b/a/é"]
+    assert guest.move("/usr/share/doc", "/dev/shm/doc").kind == "directory"
+    guest.remove("/dev/shm/doc")
+    assert sh(guest, "tty; stty size", terminal=(80, 24)).split() == ["/dev/pts/0", "24", "80"]
+    with guest.export_root(1 << 30) as root:
+        first = tarfile.TarInfo.frombuf(next(root)[:512], "utf-8", "strict")
+    assert first.name.rstrip("/") in sh(guest, "ls -A /").split() or first.type == tarfile.XHDTYPE
+
+
+def _authority_and_context(folder):
+    key, now = ec.generate_private_key(ec.SECP256R1()), datetime.datetime.now(datetime.UTC)
+    name, day = x509.Name.from_rfc4514_string("CN=site.example"), datetime.timedelta(1)
+    builder = x509.CertificateBuilder(name, name, key.public_key(), 1, now - day, now + day)
+    builder = builder.add_extension(x509.SubjectAlternativeName([x509.DNSName("site.example")]), False)
+    pem = builder.sign(key, hashes.SHA256()).public_bytes(serialization.Encoding.PEM)
+    private = key.private_bytes(
+        serialization.Encoding.PEM, serialization.PrivateFormat.PKCS8, serialization.NoEncryption()
+    )
+    (folder / "site.pem").write_bytes(pem + private)
+    context = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)
+    context.load_cert_chain(folder / "site.pem")
+    return pem.decode(), context
+
+
+def _serve_https(listener, context):
+    with contextlib.suppress(OSError):
+        while True:
+            connection = listener.accept()[0]
+            with connection, contextlib.suppress(OSError):
+                if connection.recv(100) == b"CONNECT site.example:443 HTTP/1.1\r\n\r\n":
+                    connection.sendall(b"HTTP/1.1 200 OK\r\n\r\n")
+                    with context.wrap_socket(connection, server_side=True) as secure:
+                        secure.recv(1 << 16)
+                        secure.sendall(b"HTTP/1.1 200 OK\r\nContent-Length: 7\r\n\r\ntrusted")
+
+
+def test_programs_trust_the_ca_once_prepared_with_no_flags(launcher, vm, tmp_path):  # noqa: F811
+    pem, context = _authority_and_context(tmp_path)
+    url = "https://site.example/"
+    with launcher.egress(vm.id) as listener:
+        listener.setblocking(True)
+        threading.Thread(target=_serve_https, args=(listener, context), daemon=True).start()
+        assert run(vm.guest, ["curl", url]).exit.code == 60
+        vm.guest.prepare(vm.id, ca_pem=pem)
+        assert sh(vm.guest, ["env", "-i", "curl", url]) == "trusted"
+        python = f"import urllib.request as r; print(r.urlopen('{url}').read().decode())"
+        assert sh(vm.guest, ["python3", "-c", python]) == "trusted"
+        listener.shutdown(socket.SHUT_RDWR)
