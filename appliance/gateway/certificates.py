@@ -31,6 +31,9 @@ class Mint:
         self._key_pem = private_pem(self._key)
         self._contexts: OrderedDict[str, tuple[ssl.SSLContext, float]] = OrderedDict()
 
+    def has(self, host: str) -> bool:
+        return host in self._contexts
+
     def context(self, host: str) -> ssl.SSLContext:
         entry = self._contexts.get(host)
         if entry is None or not 0 <= time.time() - entry[1] < _RENEW_AFTER:

@@ -29,7 +29,7 @@ def unseal(private_key: X25519PrivateKey, name: str, auth: str, send_to: Iterabl
 
 
 def terms(name: str, auth: str, send_to: Iterable[str]) -> bytes:
-    """A digest of what a value is sealed with. Spelling and order do not change it; when it changes, the value is void."""
+    """A digest of what a value is sealed with, whatever the spelling and order. A change voids the value."""
     binding = bind(name, auth, send_to)
     canonical = ["fumehood secret 1", name, str(binding.auth), sorted(rule.text for rule in binding.send_to)]
     return hashlib.sha256(json.dumps(canonical).encode()).digest()

@@ -28,7 +28,7 @@ class Kind(enum.IntEnum):
 
 @lru_cache(maxsize=4096)
 def meanings(text: str) -> tuple[Address, ...]:
-    """Where a packet to this address may end up: at the IPv4 address that it wraps, or at itself and any it hints at."""
+    """Where a packet to this address may end up: at the IPv4 address inside it, or at itself and any it hints at."""
     address = ip_address(text)
     if isinstance(address, IPv4Address) or int(address) <= 1:
         return (address,)

@@ -1,0 +1,55 @@
+"""Records one sandbox's denials, folds a flood of them into counted events, and watches its tripwire."""
+
+import asyncio
+from typing import Any
+
+from appliance.gateway.contract import Event
+from appliance.gateway.fairness import Allowance
+from appliance.gateway.journal import Journal
+from appliance.gateway.limits import Limits
+from appliance.policy import Decision, Reason, Request
+
+_MAX_FOLDS = 32
+_MAX_DESTINATIONS = 100_000
+# These say nothing about where the sandbox tried to go.
+_NOT_ITS_DOING = (Reason.LOCKDOWN, Reason.LIMIT, Reason.UNAVAILABLE)
+
+
+class Denials:
+    def __init__(self, journal: Journal, limits: Limits) -> None:
+        self.destinations: set[tuple[str, int]] = set()
+        self._journal = journal
+        self._allowance = Allowance(limits.denial_burst, limits.denials_per_second)
+        self._folds: dict[tuple[Any, ...], Event] = {}
+
+    def count(self, request: Request, decision: Decision) -> None:
+        """Counts the destination towards the tripwire."""
+        if not (decision.muted or decision.reason in _NOT_ITS_DOING or len(self.destinations) >= _MAX_DESTINATIONS):
+            self.destinations.add((request.host, request.port))
+
+    def record(self, event: Event, wait: bool) -> asyncio.Future[int] | None:
+        """With `wait`, the coming id of the event, unless it was folded."""
+        if self._journal.broken or not self._allowance.take():
+            self._fold(event)
+        elif wait:
+            return self._journal.write(event)
+        else:
+            self._journal.note(event)
+        return None
+
+    def flush(self) -> None:
+        for event in self._folds.values():
+            self._journal.note(event)
+        self._folds = {}
+
+    def _fold(self, event: Event) -> None:
+        key = tuple(event[name] for name in ("reason", "muted", "scheme", "host", "port"))
+        if key not in self._folds and len(self._folds) >= _MAX_FOLDS:
+            key = key[:2]
+            event.update(scheme="", host="", port=0, method="", path="", rule="", query=[])
+            event["detail"] = {"why": "denials for too many destinations to list"}
+        if (first := self._folds.setdefault(key, event)) is not event:
+            first["count"] += 1
+            for name in ("method", "path", "rule", "query"):  # A counted event states only what holds for all.
+                if name in first and first[name] != event.get(name):
+                    del first[name]

@@ -1,0 +1,159 @@
+"""Forwards one allowed HTTP request, and streams the reply back."""
+
+import asyncio
+
+from appliance.gateway import rewriting
+from appliance.gateway.bodies import LAST_CHUNK, Body, Chunked, Sized, UntilClose, chunk, response_body
+from appliance.gateway.credentials import Guard
+from appliance.gateway.heads import HeadReader, Malformed, Oversized, RequestHead, ResponseHead
+from appliance.gateway.inspection import wants_websocket
+from appliance.gateway.masking import Masker
+from appliance.gateway.passage import Passage
+from appliance.gateway.replies import Failure
+from appliance.gateway.streams import Broken
+from appliance.gateway.upstreams import Upstream
+
+_REPEATABLE = frozenset({"GET", "HEAD", "OPTIONS", "PUT", "DELETE"})
+_EXPECT_BODIES = frozenset({"POST", "PUT", "PATCH"})
+_MAX_REPLY_HEAD = 256 * 1024
+
+
+class Exchange:
+    def __init__(self, passage: Passage, head: RequestHead, target: bytes, body: Body, payload: bytes) -> None:
+        """`payload` is as much of the body as came with the head."""
+        self._passage, self._head, self._target, self._body, self._payload = passage, head, target, body, payload
+        self._guard: Guard | None = None
+        self._upload: asyncio.Future[None] | None = None
+        has_body = bool(payload) or not body.done or isinstance(body, Chunked)
+        self._websocket = not has_body and wants_websocket(head)
+        # A server that expects no body here may leave it unread, and then take it for the next request.
+        self._single_use = self._websocket or (has_body and head.method not in _EXPECT_BODIES)
+
+    async def run(self) -> bool:
+        """Whether the guest's connection can take another request. Raises Failure."""
+        passage = self._passage
+        try:
+            upstream = await passage.connect(reuse=True)
+            repeatable = upstream.reused and self._body.done and self._head.method in _REPEATABLE
+            data = await self._send(upstream)
+            if not data and repeatable:  # The upstream closed an idle connection just as it was reused.
+                upstream.close()
+                upstream = await passage.connect(reuse=False)
+                data = await self._send(upstream)
+            return await self._answer(upstream, data)
+        except Broken as broken:
+            if broken.stream is passage.guest:
+                raise
+            raise self._cut_short() from None
+        except (Malformed, Oversized):
+            raise Failure("bad_reply", "its reply is not valid HTTP/1.1") from None
+        finally:
+            if self._upload:
+                self._upload.cancel()
+
+    async def _send(self, upstream: Upstream) -> bytes:
+        """Sends the request, and gives the first bytes of the reply."""
+        passage, to = self._passage, self._passage.to
+        self._guard = guard = passage.tenant.credentials.guard(to.host, to.port)
+        head = rewriting.for_upstream(
+            self._head, self._target, to.host_header, guard, passage.credential(), self._websocket, self._single_use
+        )
+        passage.sent = len(self._payload)
+        try:
+            upstream.write(head + self._framed(self._payload))
+            if not self._body.done:
+                self._upload = asyncio.ensure_future(self._send_rest(upstream))
+            return await upstream.read()
+        except Broken:
+            return b""
+
+    def _framed(self, payload: bytes) -> bytes:
+        if isinstance(self._body, Chunked):
+            return chunk(payload) + (LAST_CHUNK if self._body.done else b"")
+        return payload
+
+    async def _send_rest(self, upstream: Upstream) -> None:
+        """Runs beside the reply: an upstream may answer before it has read everything."""
+        passage, guest = self._passage, self._passage.guest
+        try:
+            while not self._body.done:
+                await upstream.drain()
+                if not (data := await guest.read()):
+                    raise Broken(guest)
+                payload, rest = self._body.feed(data)
+                guest.unread(rest)
+                passage.sent += len(payload)
+                upstream.write(self._framed(payload))
+                if rest and not self._body.done:
+                    await passage.tenant.turns.pause()
+        except Broken as broken:
+            if broken.stream is guest:
+                passage.connection.cut(Failure("guest_closed", "the guest did not finish its request"))
+        except Malformed as error:
+            request = passage.request._replace(malformed=str(error))
+            denial = passage.tenant.decide(request)
+            passage.tenant.note_denial(request, denial)
+            passage.connection.cut(Failure("malformed", f"the request's body was refused: {error}", denial))
+
+    async def _answer(self, upstream: Upstream, data: bytes) -> bool:
+        passage, guest = self._passage, self._passage.guest
+        while True:
+            reader = HeadReader(_MAX_REPLY_HEAD, response=True)
+            while not (parts := reader.feed(data)):
+                if not (data := await upstream.read()):
+                    raise self._cut_short()
+            reply, data = ResponseHead(parts[0]), parts[1]
+            body = response_body(reply, self._head.method)
+            if reply.status >= 200:
+                return await self._stream(upstream, reply, body, data)
+            if reply.status == 101 and not (self._websocket and reply.tokens(b"upgrade") == [b"websocket"]):
+                raise Failure("bad_reply", "it switched to a protocol that was not asked for")
+            if self._head.modern:
+                guest.write(rewriting.for_guest(reply, body, self._guard, chunked=False, close=False))
+            if reply.status == 101:
+                passage.outcome["status"], passage.answered = 101, True
+                upstream.unread(data)
+                await passage.splice(upstream)
+                return False
+            await guest.drain()
+            await passage.tenant.turns.pause()
+
+    async def _stream(self, upstream: Upstream, reply: ResponseHead, body: Body, data: bytes) -> bool:
+        passage, guest, guard = self._passage, self._passage.guest, self._guard
+        masker = Masker(guard.mask) if guard and guard.mask.needles else None
+        if masker and rewriting.is_encoded(reply, body):
+            raise Failure("uncheckable_reply", "its reply is compressed, so it cannot be checked for the secret")
+        # Without a length, only chunks let the client tell a whole body from a short one.
+        chunked = self._head.modern and not isinstance(body, Sized)
+        again = self._head.keeps_alive and self._body.done
+        pending = rewriting.for_guest(reply, body, guard, chunked, close=not again)
+        passage.outcome["status"] = reply.status
+        while True:
+            payload, data = body.feed(data)
+            passage.received += len(payload)
+            if masker:
+                payload = masker.feed(payload, last=body.done)
+                if masker.found:
+                    passage.outcome["masked"] = True
+            if chunked:
+                payload = chunk(payload) + (LAST_CHUNK if body.done else b"")
+            if pending or payload:
+                guest.write(pending + payload)
+                pending, passage.answered = b"", True
+            if body.done:
+                break
+            await guest.drain()
+            if data:
+                await passage.tenant.turns.pause()
+            elif not (data := await upstream.read()):
+                if not isinstance(body, UntilClose):
+                    raise self._cut_short()
+                body.done = True
+        if again and reply.keeps_alive and not (data or self._single_use or upstream.ended):
+            passage.upstream = None
+            passage.tenant.pool.keep(passage.to, upstream)
+        return again
+
+    def _cut_short(self) -> Failure:
+        when = "in the middle of its reply" if self._passage.answered else "without a reply"
+        return Failure("upstream_closed", f"it closed the connection {when}")

@@ -1,0 +1,60 @@
+"""Keeps one sandbox from taking the event loop that all of them share."""
+
+import asyncio
+import time
+from collections import deque
+
+_PER_ROUND = 8
+
+
+class Turns:
+    """Wakes only a few of a sandbox's connections in each round of the loop, however many are ready."""
+
+    def __init__(self) -> None:
+        self.loop = asyncio.get_running_loop()
+        self._taken = 0
+        self._waiting: deque[asyncio.Future[None]] = deque()
+
+    def wake(self, sleeper: asyncio.Future[None]) -> None:
+        if self._taken >= _PER_ROUND:
+            self._waiting.append(sleeper)
+        elif not sleeper.done():
+            if not self._taken:
+                self.loop.call_soon(self._next_round)
+            self._taken += 1
+            sleeper.set_result(None)
+
+    async def pause(self) -> None:
+        """Gives way in the middle of a long piece of work."""
+        sleeper = self.loop.create_future()
+        self.loop.call_soon(self.wake, sleeper)
+        await sleeper
+
+    def _next_round(self) -> None:
+        self._taken = 0
+        while self._waiting and self._taken < _PER_ROUND:
+            self.wake(self._waiting.popleft())
+
+
+class Allowance:
+    """A token bucket."""
+
+    def __init__(self, burst: float, per_second: float) -> None:
+        self._burst = self._tokens = burst
+        self._per_second = per_second
+        self._checked = time.monotonic()
+        self._queue = asyncio.Lock()
+
+    def take(self) -> bool:
+        now = time.monotonic()
+        self._tokens = min(self._burst, self._tokens + (now - self._checked) * self._per_second)
+        self._checked = now
+        if self._tokens < 1:
+            return False
+        self._tokens -= 1
+        return True
+
+    async def wait(self) -> None:
+        async with self._queue:
+            while not self.take():
+                await asyncio.sleep(1 / self._per_second)

@@ -1,0 +1,134 @@
+"""Commits events in groups, on a thread beside the event loop."""
+
+import asyncio
+import contextlib
+import logging
+import queue
+import threading
+from collections.abc import Callable
+
+from appliance.gateway.contract import Event, Sink
+
+log = logging.getLogger(__name__)
+
+_LINGER = 0.05  # An event that nobody waits for takes the next group, or leaves on its own after this long.
+_RETRY = 0.5
+
+_Entry = tuple[Event, asyncio.Future[int] | None, Callable[[int], None] | None]
+
+
+class Unwritable(Exception):
+    """The event was not stored, so what it describes must not happen."""
+
+
+class Journal:
+    """One commit is under way at a time; all that arrives meanwhile goes into the next."""
+
+    def __init__(self, sink: Sink, on_failure: Callable[[], None]) -> None:
+        self.broken = False  # the latest commit failed
+        self._sink, self._on_failure = sink, on_failure
+        self._loop = asyncio.get_running_loop()
+        self._entries: list[_Entry] = []
+        self._trips: dict[str, str] = {}
+        self._awaited = self._busy = False
+        self._timer: asyncio.TimerHandle | None = None
+        self._groups: queue.SimpleQueue[tuple[list[_Entry], dict[str, str]] | None] = queue.SimpleQueue()
+        threading.Thread(target=self._work, name="journal", daemon=True).start()
+
+    def write(self, event: Event, abandoned: Callable[[int], None] | None = None) -> asyncio.Future[int]:
+        """The event's id once it is durable, or Unwritable. If the waiter has gone by then, `abandoned` gets the id."""
+        future = self._loop.create_future()
+        self._entries.append((event, future, abandoned))
+        if not self._awaited:
+            self._awaited = True
+            if not self._busy:
+                self._loop.call_soon(self._send)
+        return future
+
+    def note(self, event: Event) -> None:
+        """Stores the event soon, and keeps it until that succeeds."""
+        self._entries.append((event, None, None))
+        if not self._timer:
+            self._later(_LINGER)
+
+    def trip(self, sandbox: str, why: str) -> None:
+        """Reports a tripwire, after the events that set it off."""
+        self._trips[sandbox] = why
+        self._loop.call_soon(self._send)
+
+    async def close(self, patience: float = 5) -> None:
+        deadline = self._loop.time() + patience
+        self._send()
+        while (self._busy or self._entries or self._trips) and self._loop.time() < deadline:
+            await asyncio.sleep(0.01)
+        if self._entries:
+            log.error("%d events could not be written before the gateway stopped", len(self._entries))
+        self._groups.put(None)
+
+    def _later(self, seconds: float) -> None:
+        def ring() -> None:
+            self._timer = None
+            self._send()
+
+        self._timer = self._timer or self._loop.call_later(seconds, ring)
+
+    def _send(self) -> None:
+        if not self._busy and (self._entries or self._trips):
+            self._groups.put((self._entries, self._trips))
+            self._entries, self._trips, self._awaited, self._busy = [], {}, False, True
+
+    def _work(self) -> None:
+        while group := self._groups.get():
+            entries, trips = group
+            ids = self._commit([entry[0] for entry in entries])
+            for sandbox, why in list(trips.items()):
+                try:
+                    self._sink.trip(sandbox, why)
+                    del trips[sandbox]
+                except Exception as error:
+                    log.error("sandbox %s is cut off but cannot be stopped yet: %s", sandbox, error)
+            with contextlib.suppress(RuntimeError):  # The gateway has stopped.
+                self._loop.call_soon_threadsafe(self._settle, entries, ids, trips)
+
+    def _commit(self, events: list[Event]) -> list[int] | None:
+        try:
+            ids = self._sink.commit(events) if events else []
+            if len(ids) != len(events):
+                raise ValueError(f"{len(ids)} ids for {len(events)} events")
+        except Exception as error:
+            if not self.broken:
+                log.error("the audit trail cannot be written, so all egress is denied: %s", error)
+            return None
+        return ids
+
+    def _settle(self, entries: list[_Entry], ids: list[int] | None, trips: dict[str, str]) -> None:
+        self._busy = False
+        self._trips.update(trips)
+        if ids is None:
+            self._fail(entries)
+        elif ids:
+            if self.broken:
+                log.warning("the audit trail can be written again")
+            self.broken = False
+            for (_, future, abandoned), id in zip(entries, ids, strict=True):
+                if future and not future.done():
+                    future.set_result(id)
+                elif abandoned:
+                    abandoned(id)
+        if self._awaited or (self._trips and not trips):
+            self._send()
+        elif self._entries or self._trips:
+            self._later(_RETRY if ids is None or trips else _LINGER)
+
+    def _fail(self, entries: list[_Entry]) -> None:
+        kept: list[_Entry] = []
+        for event, future, _ in entries:
+            # An allowed request that still waits is now refused, and recorded as that.
+            if event.get("verdict") != "allowed" or not future or future.done():
+                kept.append((event, None, None))
+            if future and not future.done():
+                future.set_exception(Unwritable())
+        self._entries[:0] = kept
+        if not self.broken:
+            self.broken = True
+            self._on_failure()

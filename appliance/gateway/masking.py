@@ -1,0 +1,56 @@
+"""Masks secrets in a reply while it streams. Pure."""
+
+from collections.abc import Iterable
+
+_FILLERS = b"*#x~-+=_" + bytes(range(256))
+
+
+class Mask:
+    """The strings to hide. Each is overwritten in place, so a Content-Length stays true."""
+
+    def __init__(self, needles: Iterable[bytes]) -> None:
+        self.needles = tuple(dict.fromkeys(filter(None, needles)))
+        # A filler that is in no secret cannot complete one.
+        self._filler = next(bytes([byte]) for byte in _FILLERS if not any(byte in needle for needle in self.needles))
+
+    def apply(self, data: bytes, onto: bytes | None = None) -> bytes:
+        """`onto`, by default `data`, with every byte overwritten that in `data` is part of a secret."""
+        masked = None
+        for needle in self.needles:
+            at = data.find(needle)
+            while at >= 0:
+                masked = masked or bytearray(onto or data)
+                masked[at : at + len(needle)] = self._filler * len(needle)
+                at = data.find(needle, at + 1)
+        return bytes(masked) if masked else onto or data
+
+    def open_end(self, data: bytes) -> int:
+        """The length of the longest end of `data` that could be the start of a secret."""
+        longest, size = 0, len(data)
+        for needle in self.needles:
+            at = data.find(needle[0], max(0, size - len(needle) + 1))
+            while at >= 0 and not needle.startswith(data[at:]):
+                at = data.find(needle[0], at + 1)
+            if at >= 0:
+                longest = max(longest, size - at)
+        return longest
+
+
+class Masker:
+    """Gives the same bytes as `Mask.apply` on the whole reply, however the reply is split."""
+
+    __slots__ = ("_held", "_held_masked", "_mask", "found")
+
+    def __init__(self, mask: Mask) -> None:
+        self._mask = mask
+        self._held = self._held_masked = b""
+        self.found = False
+
+    def feed(self, data: bytes, last: bool = False) -> bytes:
+        """All that is safe to pass on. Only bytes that could begin a secret are held back."""
+        seen = self._held + data
+        masked = self._mask.apply(seen, self._held_masked + data)
+        self.found = self.found or masked != seen
+        safe = len(seen) - (0 if last else self._mask.open_end(seen))
+        self._held, self._held_masked = seen[safe:], masked[safe:]
+        return masked[:safe]

@@ -1,0 +1,198 @@
+"""A socket as a stream with backpressure, on which TLS can start at any byte.
+
+asyncio's own TLS cannot take over bytes that were already read, and the gateway must see a guest's hello first.
+"""
+
+import asyncio
+import contextlib
+import ssl
+from collections.abc import Callable
+from time import monotonic
+from typing import Any
+
+from appliance.gateway.fairness import Turns
+
+_HIGH_WATER = 64 * 1024
+_RECORD = 16 * 1024
+
+
+class Broken(Exception):
+    """The connection was reset, or its TLS was corrupted."""
+
+    def __init__(self, stream: "Stream") -> None:
+        self.stream = stream
+
+
+class Stream(asyncio.Protocol):
+    """One task may read while another writes. Decrypting is left to the reader, so it happens in the reader's turn."""
+
+    def __init__(self, turns: Turns) -> None:
+        self.touched = monotonic()
+        self.ended = False  # the peer will send no more
+        self.lost = False
+        self.on_lost: Callable[[], object] | None = None
+        self.tls: ssl.SSLObject | None = None
+        self._turns = turns
+        self._transport: Any = None
+        self._buffer = b""
+        self._backlog = 0
+        self._reset = self._finished = self._full = False
+        self._reader: asyncio.Future[None] | None = None
+        self._writer: asyncio.Future[None] | None = None
+
+    def connection_made(self, transport: asyncio.BaseTransport) -> None:
+        self._transport = transport
+
+    def data_received(self, data: bytes) -> None:
+        self.touched = monotonic()
+        if self.tls:
+            self._incoming.write(data)
+        else:
+            self._buffer += data
+        self._backlog += len(data)
+        if self._backlog >= _HIGH_WATER:
+            self._transport.pause_reading()
+        self._wake_reader()
+
+    def eof_received(self) -> bool:
+        self.ended = True
+        self._wake_reader()
+        return True
+
+    def connection_lost(self, exc: Exception | None) -> None:
+        self._reset = not self.ended
+        self.ended = self.lost = True
+        self._wake_reader()
+        self.resume_writing()
+        if self.on_lost:
+            self.on_lost()
+
+    def pause_writing(self) -> None:
+        self._full = True
+
+    def resume_writing(self) -> None:
+        self.touched = monotonic()
+        self._full = False
+        if writer := self._writer:
+            self._writer = None
+            self._turns.wake(writer)
+
+    async def read(self) -> bytes:
+        """The next bytes, or none at the end."""
+        while True:
+            if data := self._buffer:
+                self._buffer = b""
+                return data
+            if self.tls and self._incoming.pending and (data := self._decrypt(self.tls)):
+                return data
+            if self._reset:
+                raise Broken(self)
+            if self.ended:
+                return b""
+            await self._arrival()
+
+    def take(self) -> bytes:
+        """What was put back with `unread` or is ready, without waiting."""
+        data, self._buffer = self._buffer, b""
+        return data
+
+    def unread(self, data: bytes) -> None:
+        self._buffer = data + self._buffer
+
+    def write(self, data: bytes) -> None:
+        if self._finished or self._transport.is_closing():
+            raise Broken(self)
+        if self.tls:
+            try:
+                self.tls.write(data)
+            except ssl.SSLError:
+                raise Broken(self) from None
+            data = self._outgoing.read()
+        self._transport.write(data)
+
+    async def drain(self) -> None:
+        """Waits while the peer is behind."""
+        if self._full:
+            self._writer = self._turns.loop.create_future()
+            await self._writer
+
+    async def flush(self) -> None:
+        """Waits until the kernel has all that was written."""
+        if not self._transport.is_closing() and self._transport.get_write_buffer_size():
+            self._transport.set_write_buffer_limits(0)
+            await self.drain()
+
+    async def start_tls(self, context: ssl.SSLContext, server_name: str | None = None) -> None:
+        """Shakes hands as the client of `server_name`, or else as the server. Raises SSLError or Broken."""
+        self._incoming, self._outgoing = ssl.MemoryBIO(), ssl.MemoryBIO()
+        self._incoming.write(self._buffer)
+        self._buffer = b""
+        self.tls = context.wrap_bio(self._incoming, self._outgoing, server_name is None, server_name)
+        while True:
+            try:
+                return self.tls.do_handshake()
+            except ssl.SSLWantReadError:
+                if self.ended:
+                    raise Broken(self) from None
+            finally:
+                self._send_tls()
+            await self._arrival()
+
+    def is_quiet(self) -> bool:
+        """Whether it is open and nothing has arrived unasked, so that the next bytes will answer the next request."""
+        surplus = self._buffer or (self.tls and self._incoming.pending and self._decrypt(self.tls))
+        return not (surplus or self.ended or self._transport.is_closing())
+
+    def finish(self) -> None:
+        """Tells the peer that all was sent, and that it is complete. Under TLS, what still arrives is discarded."""
+        if self._finished or self._transport.is_closing():
+            return
+        self._finished = True
+        if self.tls:
+            with contextlib.suppress(ssl.SSLError):
+                self.tls.unwrap()
+            self._send_tls()
+        self._transport.write_eof()
+
+    def close(self) -> None:
+        """Closes at once. Without `finish` before it, a TLS peer can tell that it was cut off."""
+        self.on_lost = None
+        if self._transport:
+            self._transport.abort()
+
+    def _decrypt(self, tls: ssl.SSLObject) -> bytes:
+        if self._finished:
+            self._incoming.read()
+        parts = []
+        try:
+            while self._incoming.pending:
+                if not (part := tls.read(_RECORD)):
+                    self.ended = True
+                    break
+                parts.append(part)
+        except ssl.SSLWantReadError:
+            self._send_tls()
+        except ssl.SSLZeroReturnError:
+            self.ended = True
+        except ssl.SSLError:
+            self.ended = self._reset = True
+            self._incoming.read()
+        return b"".join(parts)
+
+    def _send_tls(self) -> None:
+        if self._outgoing.pending and not self._transport.is_closing():
+            self._transport.write(self._outgoing.read())
+            if self._transport.get_write_buffer_size() > 64 * _HIGH_WATER:
+                self._transport.abort()  # A peer that asks for TLS replies and never reads them.
+
+    def _arrival(self) -> asyncio.Future[None]:
+        if self._backlog >= _HIGH_WATER and not self._transport.is_closing():
+            self._transport.resume_reading()
+        self._backlog = 0
+        self._reader = self._turns.loop.create_future()
+        return self._reader
+
+    def _wake_reader(self) -> None:
+        if reader := self._reader:
+            self._reader = None
+            self._turns.wake(reader)

@@ -1,0 +1,102 @@
+"""All that the gateway holds for one VM, and what it holds for all of them."""
+
+import ssl
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from typing import TYPE_CHECKING
+
+from appliance.gateway.certificates import Mint
+from appliance.gateway.contract import Grant
+from appliance.gateway.credentials import Credentials
+from appliance.gateway.denials import Denials
+from appliance.gateway.events import Events
+from appliance.gateway.fairness import Allowance, Turns
+from appliance.gateway.journal import Journal, Unwritable
+from appliance.gateway.limits import Limits
+from appliance.gateway.replies import Failure
+from appliance.gateway.resolver import Lookup, Resolver
+from appliance.gateway.upstreams import Dial, Pool
+from appliance.policy import Decision, Reason, Request, Site, decide
+from appliance.policy.decisions import refusal
+
+if TYPE_CHECKING:
+    from appliance.gateway.connection import Connection
+
+UNWRITABLE = refusal(Reason.UNAVAILABLE, "the audit trail cannot be written")
+_UNREADABLE = refusal(Reason.UNAVAILABLE, "the gateway cannot read its policy")
+_TRIPPED = refusal(Reason.LIMIT, "this sandbox set off its profile's tripwire (stop_after_denials)")
+
+
+@dataclass
+class Commons:
+    limits: Limits
+    journal: Journal
+    mint: Mint
+    lookup: Lookup
+    dial: Dial
+    site: Site = field(default_factory=Site)
+    trust: ssl.SSLContext = field(default_factory=lambda: ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT))
+    readable: bool = False  # the policy in hand is current
+
+
+class Tenant:
+    def __init__(self, commons: Commons, grant: Grant, credentials: Credentials) -> None:
+        self.commons, self.grant, self.credentials = commons, grant, credentials
+        self.events = Events(grant)
+        self.connections: set[Connection] = set()
+        self.turns = Turns()
+        self.minting = Allowance(burst=64, per_second=20)  # A certificate costs far more than a request.
+        self.resolver = Resolver(commons.lookup, commons.limits)
+        self.pool = Pool(commons.dial, self.turns, commons.limits)
+        self.denials = Denials(commons.journal, commons.limits)
+        self.tripped = False
+
+    def decide(self, request: Request, addresses: Sequence[str] | None = None) -> Decision:
+        commons, grant = self.commons, self.grant
+        if not commons.readable:
+            return _UNREADABLE
+        decision = decide(grant.profile, request, commons.site, self.credentials.bindings, grant.narrowing, addresses)
+        if decision.allowed and self.tripped:
+            return _TRIPPED
+        return UNWRITABLE if decision.allowed and commons.journal.broken else decision
+
+    async def deny(self, request: Request, decision: Decision, by: "Connection") -> int | None:
+        """Records a denial, and gives the id of its event if it has one of its own."""
+        written = self.denials.record(self.events.denied(request, decision), wait=True)
+        self._count(request, decision, by)
+        try:
+            return await written if written else None
+        except Unwritable:
+            return None
+
+    def note_denial(self, request: Request, decision: Decision) -> None:
+        """Records a denial that nobody is left to be told of."""
+        self.denials.record(self.events.denied(request, decision), wait=False)
+        self._count(request, decision, None)
+
+    def update(self, grant: Grant, credentials: Credentials) -> None:
+        self.grant, self.credentials, self.events = grant, credentials, Events(grant)
+
+    def review(self, spare: "Connection | None" = None, distrusted: bool = False) -> None:
+        """Closes whatever is no longer allowed. With `distrusted`, a CA that may have vouched for it is gone."""
+        self.pool.prune(everything=True)
+        for connection in list(self.connections):
+            if connection is not spare:
+                connection.review(distrusted)
+
+    def cut(self, why: str) -> None:
+        self.pool.prune(everything=True)
+        for connection in list(self.connections):
+            connection.cut(Failure("closed", why))
+
+    def _count(self, request: Request, decision: Decision, by: "Connection | None") -> None:
+        most = self.grant.stop_after_denials
+        if not most or self.tripped:
+            return
+        self.denials.count(request, decision)
+        if len(self.denials.destinations) >= most:
+            self.tripped = True
+            self.denials.flush()
+            why = f'{most} distinct destinations were denied (stop_after_denials of "{self.grant.profile_name}")'
+            self.commons.journal.trip(self.grant.sandbox, why)
+            self.review(spare=by)

@@ -1,0 +1,151 @@
+"""Opens verified connections to upstreams, and keeps one sandbox's idle ones for reuse."""
+
+import asyncio
+import logging
+import os
+import socket
+import ssl
+from collections.abc import Awaitable, Callable, Sequence
+from time import monotonic
+
+from appliance.gateway.fairness import Turns
+from appliance.gateway.inspection import Destination
+from appliance.gateway.limits import Limits
+from appliance.gateway.replies import Failure
+from appliance.gateway.streams import Broken, Stream
+from appliance.logs import printable
+
+log = logging.getLogger(__name__)
+
+Dial = Callable[[str, int], Awaitable[socket.socket]]
+
+_MAX_IDLE = 64
+_SECONDS_PER_ADDRESS = 4
+_NOT_YET_VALID, _EXPIRED, _WRONG_NAME, _UNKNOWN_ISSUER = 9, 10, (62, 64), (2, 18, 19, 20, 21)  # OpenSSL's codes
+
+
+class Upstream(Stream):
+    address = ""
+    reused = False
+
+
+async def system_dial(address: str, port: int) -> socket.socket:
+    """Connects to exactly this address, which has been checked. Nothing is resolved here."""
+    sock = socket.socket(socket.AF_INET6 if ":" in address else socket.AF_INET)
+    try:
+        sock.setblocking(False)
+        sock.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+        await asyncio.get_running_loop().sock_connect(sock, (address, port))
+    except BaseException:
+        sock.close()
+        raise
+    return sock
+
+
+def trust(extra_cas: Sequence[str]) -> ssl.SSLContext:
+    """Verifies upstreams against the system's roots and the site's own CAs."""
+    context = ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT)
+    context.minimum_version = ssl.TLSVersion.TLSv1_2
+    context.verify_flags |= ssl.VERIFY_X509_PARTIAL_CHAIN  # A site may trust only its issuing CA.
+    context.options |= ssl.OP_NO_RENEGOTIATION
+    context.set_alpn_protocols(["http/1.1"])
+    context.load_default_certs()
+    for pem in extra_cas:
+        try:
+            context.load_verify_locations(cadata=pem.encode("ascii", "ignore").decode())
+        except (ssl.SSLError, ValueError) as error:
+            log.error("a trusted CA cannot be read and is left out: %s", error)
+    return context
+
+
+class Pool:
+    """The upstream connections of one sandbox. They are never lent to another."""
+
+    def __init__(self, dial: Dial, turns: Turns, limits: Limits) -> None:
+        self._dial, self._turns, self._limits = dial, turns, limits
+        self._idle: dict[Destination, list[Upstream]] = {}
+        self._count = 0
+
+    def take(self, to: Destination, addresses: Sequence[str]) -> Upstream | None:
+        idle = self._idle.get(to)
+        while idle:
+            upstream = idle.pop()
+            self._count -= 1
+            if upstream.address in addresses and upstream.is_quiet():
+                upstream.reused = True
+                return upstream
+            upstream.close()
+        return None
+
+    def keep(self, to: Destination, upstream: Upstream) -> None:
+        if self._count < _MAX_IDLE and self._limits.keepalive_seconds:
+            self._idle.setdefault(to, []).append(upstream)
+            self._count += 1
+        else:
+            upstream.close()
+
+    def prune(self, everything: bool = False) -> None:
+        oldest = monotonic() - self._limits.keepalive_seconds
+        pools, self._idle, self._count = self._idle, {}, 0
+        for to, idle in pools.items():
+            for upstream in idle:
+                if everything or upstream.touched < oldest or not upstream.is_quiet():
+                    upstream.finish()
+                    upstream.close()
+                else:
+                    self.keep(to, upstream)
+
+    async def open(self, to: Destination, addresses: Sequence[str], context: ssl.SSLContext) -> Upstream:
+        """A new connection to one of `addresses`, or Failure."""
+        upstream = Upstream(self._turns)
+        try:
+            async with asyncio.timeout(self._limits.connect_seconds):
+                sock, upstream.address = await self._connect(addresses, to.port)
+                await self._turns.loop.create_connection(lambda: upstream, sock=sock)
+                if to.scheme == "https":
+                    await upstream.start_tls(context, to.host)
+            return upstream
+        except BaseException as error:
+            upstream.close()
+            if isinstance(error, OSError | Broken):
+                raise _explain(error, upstream) from None
+            raise
+
+    async def _connect(self, addresses: Sequence[str], port: int) -> tuple[socket.socket, str]:
+        for address in addresses[:-1]:
+            try:
+                async with asyncio.timeout(min(_SECONDS_PER_ADDRESS, self._limits.connect_seconds / 3)):
+                    return await self._dial(address, port), address
+            except OSError:
+                continue
+        return await self._dial(addresses[-1], port), addresses[-1]
+
+
+def _explain(error: OSError | Broken, upstream: Upstream) -> Failure:
+    if isinstance(error, ssl.SSLCertVerificationError):
+        if error.verify_code in _UNKNOWN_ISSUER:
+            why = f"its certificate has an untrusted issuer, {_issuer(upstream)}; an admin can add that to trusted_cas"
+            return Failure("untrusted_issuer", why)
+        if error.verify_code in (_EXPIRED, _NOT_YET_VALID):
+            state = "has expired" if error.verify_code == _EXPIRED else "is not valid yet"
+            return Failure("expired_certificate", f"its certificate {state}")
+        if error.verify_code in _WRONG_NAME:
+            return Failure("wrong_certificate", "its certificate is for another name")
+        return Failure("bad_certificate", f"its certificate is not valid ({error.verify_message})")
+    if isinstance(error, ssl.SSLError | Broken):
+        return Failure("tls_failed", f"the TLS handshake failed ({getattr(error, 'reason', None) or 'closed'})")
+    if isinstance(error, TimeoutError):
+        return Failure("timeout", "connecting to it timed out")
+    if isinstance(error, ConnectionRefusedError):
+        return Failure("refused", "it refused the connection")
+    return Failure("unreachable", f"it cannot be reached ({os.strerror(error.errno or 0)})")
+
+
+def _issuer(upstream: Upstream) -> str:
+    try:
+        # Before Python 3.13 only the inner object gives the chain of a handshake that failed.
+        chain = upstream.tls._sslobj.get_unverified_chain()  # type: ignore[union-attr]
+        names = [value for part in chain[-1].get_info()["issuer"] for _, value in part]
+    except (AttributeError, LookupError, TypeError, ValueError, ssl.SSLError):
+        return "whose name cannot be read"
+    return f'"{printable(", ".join(names)[:200])}"'

@@ -1,0 +1,149 @@
+"""The threads that ask the source for policy and for listeners, so that a slow answer never stalls the loop."""
+
+import logging
+import socket
+import ssl
+import threading
+import time
+from collections.abc import Callable
+from dataclasses import dataclass, field
+
+from appliance.errors import Invalid
+from appliance.gateway import upstreams
+from appliance.gateway.contract import Grant, Snapshot, Source
+from appliance.gateway.credentials import Credentials
+from appliance.gateway.keys import Keys
+from appliance.gateway.resolver import own_networks
+from appliance.policy import Site, normalise_host, parse_address
+
+log = logging.getLogger(__name__)
+
+
+@dataclass(frozen=True)
+class Prepared:
+    """A snapshot with its slow parts done: secrets unsealed, trusted CAs loaded."""
+
+    site: Site
+    trusted_cas: frozenset[str]
+    trust: ssl.SSLContext
+    grants: dict[str, tuple[Grant, Credentials]] = field(default_factory=dict)  # by VM
+
+
+class Watcher(threading.Thread):
+    """Calls `look` every `interval` seconds, and at once when woken."""
+
+    def __init__(self, interval: float) -> None:
+        super().__init__(name=type(self).__name__, daemon=True)
+        self.interval = interval
+        self._bell = threading.Event()
+        self._stopping = False
+
+    def wake(self) -> None:
+        self._bell.set()
+
+    def stop(self) -> None:
+        self._stopping = True
+        self._bell.set()
+
+    def run(self) -> None:
+        while not self._stopping:
+            self.look()
+            self._bell.wait(self.interval)
+            self._bell.clear()
+
+    def look(self) -> None:
+        raise NotImplementedError
+
+
+class PolicyWatcher(Watcher):
+    """Delivers each new policy, or None when it cannot be read."""
+
+    def __init__(self, source: Source, keys: Keys, interval: float, deliver: Callable[[Prepared | None], None]) -> None:
+        super().__init__(interval)
+        self.heard = time.monotonic()  # when the source last answered
+        self.resend = False  # set by whoever gave up on the policy in hand
+        self._source, self._keys, self._deliver = source, keys, deliver
+        self._generation: int | None = None
+        self._latest: Prepared | None = None
+        self._failing = False
+        self._addresses_read = 0.0
+
+    def look(self) -> None:
+        try:
+            generation = self._source.generation()
+            if generation != self._generation or self.resend or self._addresses_changed():
+                self.resend = False
+                self._latest = self._prepare(self._source.load())
+                # The number from before the load: a change during it is then loaded again, not missed.
+                self._generation, self.heard = generation, time.monotonic()
+                self._deliver(self._latest)
+            if self._failing:
+                log.warning("the policy can be read again")
+            self.heard, self._failing = time.monotonic(), False
+        except Exception as error:
+            if not self._failing:
+                log.error("the policy cannot be read, so all egress is denied: %r", error)
+                self._deliver(None)
+            self._generation, self._failing = None, True
+
+    def _addresses_changed(self) -> bool:
+        if time.monotonic() - self._addresses_read < 0.9:
+            return False
+        self._addresses_read = time.monotonic()
+        return not self._latest or own_networks() != self._latest.site.own_networks
+
+    def _prepare(self, snapshot: Snapshot) -> Prepared:
+        before, cas = self._latest, frozenset(snapshot.trusted_cas)
+        hosts = {normalise_host(name): parse_address(address) for name, address in snapshot.hosts.items()}
+        site = Site(snapshot.lockdown, hosts, frozenset(snapshot.own_ports), own_networks())
+        trust = before.trust if before and before.trusted_cas == cas else upstreams.trust(sorted(cas))
+        prepared = Prepared(site, cas, trust)
+        for grant in snapshot.grants:
+            old, credentials = before.grants.get(grant.vm_id, (None, None)) if before else (None, None)
+            try:
+                if not (old and credentials and old.secrets == grant.secrets):
+                    credentials = Credentials(grant.secrets, self._keys.sealing, credentials)
+            except Invalid as error:
+                log.error("sandbox %s gets no egress, since one of its secrets is not valid: %s", grant.sandbox, error)
+            else:
+                prepared.grants[grant.vm_id] = grant, credentials
+        return prepared
+
+
+class ListenerWatcher(Watcher):
+    """Fetches the listener of each VM in `wanted`, and again when the source's epoch changes."""
+
+    def __init__(self, source: Source, deliver: Callable[[str, socket.socket], None]) -> None:
+        super().__init__(1)
+        self._source, self._deliver = source, deliver
+        self._wanted: dict[str, object] = {}
+        self._fetched: set[object] = set()
+        self._complained: set[object] = set()
+        self._epoch: object = None
+
+    def want(self, tenants: dict[str, object]) -> None:
+        """By VM. A VM that comes back with another object needs its listener anew."""
+        self._wanted = tenants
+        self.wake()
+
+    def look(self) -> None:
+        wanted = self._wanted
+        self._fetched &= set(wanted.values())
+        self._complained &= set(wanted.values())
+        if not wanted:
+            return
+        try:
+            if (epoch := self._source.epoch()) != self._epoch:
+                self._epoch, self._fetched = epoch, set()
+        except Exception as error:
+            log.debug("the listeners in hand are kept: %s", error)
+        for vm_id, tenant in wanted.items():
+            try:
+                if tenant not in self._fetched:
+                    self._deliver(vm_id, self._source.listener(vm_id))
+                    self._fetched.add(tenant)
+            except Exception as error:
+                if tenant not in self._complained:
+                    log.info("VM %s has no egress until its listener can be fetched: %s", vm_id, error)
+                self._complained.add(tenant)
+        self.interval = 1 if len(self._fetched) == len(wanted) else 0.1
