@@ -16,7 +16,7 @@ from appliance.store.models import Setting
 STEP = 5000
 MOST_NAMES = 20
 # No change to a profile answers these.
-NOT_FOR_THE_INBOX = ("lockdown", "limit")
+NOT_FOR_THE_INBOX = ("lockdown", "limit", "unavailable")
 
 _POSITION = "audit.tallied"
 _TIMES = """SELECT id / %s, CAST(MIN(time) AS TEXT), CAST(MAX(time) AS TEXT) FROM audit_event

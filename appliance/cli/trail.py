@@ -1,7 +1,6 @@
 """Shows events to a person. Much in them came from a guest, so every line goes out through `printable`."""
 
 import json
-from collections.abc import Iterable, Sequence
 from typing import Any
 
 from appliance.audit.form import url
@@ -16,13 +15,6 @@ def say(line: str) -> None:
 
 def say_json(document: Any) -> None:
     print(json.dumps(document).replace("\x7f", "\\u007f"))  # The one control character that JSON leaves as it is.
-
-
-def say_table(headings: Sequence[str], rows: Iterable[Sequence[Any]]) -> None:
-    lines = [[printable(str(cell)) for cell in row] for row in (headings, *rows)]
-    widths = [max(map(len, column)) for column in zip(*lines, strict=True)]
-    for line in lines:
-        print("  ".join(cell.ljust(width) for cell, width in zip(line, widths, strict=True)).rstrip())
 
 
 def when(time: str) -> str:

@@ -129,6 +129,8 @@ def _recorded(name: str, place: Place, last_id: int, most: int) -> list[dict[str
     scheme, host, port = place
     (query,) = search.queries(Filters(host=host, profile=name), before=last_id + 1)
     requests = query.filter(scheme=scheme, port=port).exclude(reason__in=_NOT_BY_RULES).order_by("-id")
+    if scheme in ("http", "https"):
+        requests = requests.exclude(method="")  # Denials that were folded together, and kept only their destination.
     columns = ("id", "time", "actor", "count", "scheme", "host", "port", "method", "path", "detail")
     return [dict(row) for row in requests.values(*columns)[:most]]
 

@@ -163,3 +163,30 @@ class InputFile(models.Model):
 
     def __str__(self) -> str:
         return self.path
+
+
+class ImageJob(models.Model):
+    """The making of an image, from an uploaded archive or from a running sandbox."""
+
+    OPEN = (State.QUEUED, State.RUNNING)  # Then `succeeded` or `failed`.
+
+    id = models.CharField(primary_key=True, max_length=20, default=new_id)
+    name = models.CharField(max_length=64)
+    owner = models.ForeignKey(settings.AUTH_USER_MODEL, null=True, on_delete=models.SET_NULL, related_name="+")
+    owner_name = models.CharField(max_length=64)
+    token_id = models.CharField(max_length=64, blank=True)
+    source = models.CharField(max_length=64, blank=True)  # The address that asked for it.
+    upload = models.ForeignKey(Upload, null=True, on_delete=models.SET_NULL, related_name="+")
+    tag = models.CharField(max_length=300, blank=True)
+    sandbox = models.CharField(max_length=20, blank=True)
+
+    state = models.CharField(max_length=10, choices=State, default=State.QUEUED)
+    attempts = models.IntegerField(default=0)
+    progress = models.CharField(max_length=100, blank=True)
+    error = models.TextField(blank=True)
+    digest = models.CharField(max_length=71, blank=True)
+    created_at = models.DateTimeField(default=timezone.now)
+    ended_at = models.DateTimeField(null=True)
+
+    def __str__(self) -> str:
+        return self.id

@@ -15,6 +15,7 @@ from appliance import __version__
 from appliance.audit import forwarding, tallies, verification
 from appliance.audit.models import Denial
 from appliance.egress import grants
+from appliance.sandboxes import health
 from appliance.sandboxes.models import Sandbox
 from appliance.sandboxes.states import State
 from webui.api import streams
@@ -35,13 +36,18 @@ class _Appliance(Collector):
             work.add_metric([state], counts.get(state, 0))
         yield work
 
+        up = GaugeMetricFamily("fumehood_process_up", "1 while the process answers.", labels=["process"])
+        for process, answers in health.check().processes.items():
+            up.add_metric([process], answers)
+        yield up
+
         tallies.try_to_catch_up()
         requests = CounterMetricFamily("fumehood_egress_requests", "Requests at the gateway.", labels=["verdict"])
         for verdict, count in tallies.totals().items():
             requests.add_metric([verdict], count)
         yield requests
 
-        chain = verification.status()
+        chain, load = verification.status(), health.load()
         yield CounterMetricFamily("fumehood_audit_events", "Events recorded.", chain.newest)
         for name, meaning, value in (
             ("audit_chain_broken", "1 if the chain was found broken.", chain.state == "broken"),
@@ -49,6 +55,8 @@ class _Appliance(Collector):
             ("siem_backlog_events", "Events that the SIEM has yet to get.", forwarding.backlog()),
             ("denial_groups", "Groups in the denial inbox.", Denial.objects.count()),
             ("lockdown", "1 while all egress is denied.", bool(grants.lockdown())),
+            ("memory_promised_bytes", "Memory that running VMs may take.", load.memory_mib << 20),
+            ("memory_budget_bytes", "Memory that all VMs together may take.", load.memory_budget_mib << 20),
             ("open_streams", "Streams and waits that the API holds open.", streams.count()),
             ("data_free_bytes", "Free space on the data disk.", shutil.disk_usage(settings.LAYOUT.root).free),
         ):

@@ -13,7 +13,8 @@ from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
-from appliance.cli.trail import describe, say, say_json, say_table, when
+from appliance.cli.tables import print_table
+from appliance.cli.trail import describe, say, say_json, when
 from appliance.errors import Invalid, Unavailable
 
 if TYPE_CHECKING:
@@ -230,7 +231,7 @@ def reach(
         return
     rows = [{**line, "secrets": ",".join(line["secrets"]), "last": when(line["last"])} for line in lines]
     columns = ("agent", "destination", "verdict", "count", "last", "secrets", "profile", "rule")
-    say_table([name.upper() for name in columns], ([row[name] or "-" for name in columns] for row in rows))
+    print_table([name.upper() for name in columns], ([row[name] for name in columns] for row in rows))
 
 
 def register(app: typer.Typer) -> None:

@@ -5,7 +5,8 @@ from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
-from appliance.cli.trail import say, say_json, say_table, when
+from appliance.cli.tables import print_table
+from appliance.cli.trail import say, say_json, when
 from appliance.errors import Invalid, Problem, nearest
 
 if TYPE_CHECKING:
@@ -35,7 +36,7 @@ def inbox(
         for group in groups:
             say_json(group)
     elif groups:
-        say_table(("ID", "PROFILE", "DESTINATION", "COUNT", "FIRST", "LAST", "AGENTS", "RULE"), map(_row, groups))
+        print_table(("ID", "PROFILE", "DESTINATION", "COUNT", "FIRST", "LAST", "AGENTS", "RULE"), map(_row, groups))
     else:
         say("No denial is waiting.")
 
@@ -135,11 +136,11 @@ def _show_changes(result: dict[str, Any]) -> None:
                 *(change[name] for name in ("after", "count", "profile")),
                 f"{change['method']} {change['url']}".strip(),
                 ",".join(change["agents"]),
-                change["rule"] or "-",
+                change["rule"],
             ]
             for change in result["changes"]
         )
-        say_table(("WOULD BE", "COUNT", "PROFILE", "REQUEST", "AGENTS", "BY RULE"), rows)
+        print_table(("WOULD BE", "COUNT", "PROFILE", "REQUEST", "AGENTS", "BY RULE"), rows)
 
 
 def register(app: typer.Typer) -> None:

@@ -1,0 +1,140 @@
+"""`fumehood image`: import, build, list and remove images."""
+
+import os
+import re
+import signal
+import sys
+from contextlib import suppress
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated, Any
+
+import typer
+
+from appliance.cli import options
+from appliance.cli.tables import moment, print_table
+from appliance.cli.trail import say_json
+from appliance.errors import Problem, TooLarge, Unavailable
+from appliance.logs import printable
+
+if TYPE_CHECKING:
+    from appliance.cli.client import Client
+
+Name = Annotated[str, typer.Argument(help="The image's name.")]
+_LARGEST_UPLOAD = 1 << 30
+_BUILD_SECONDS = 3600
+_ENDINGS = re.compile(r"(\.(oci|tar|tgz|gz|xz|zst|bz2))+$")
+
+image = typer.Typer(no_args_is_help=True, help="Import, build, list and remove images.")
+
+
+def _client() -> "Client":
+    from appliance.cli.client import Client
+
+    return Client.configured()
+
+
+def _note(text: str) -> None:
+    print(printable(text), file=sys.stderr)
+
+
+@image.command("import")
+def import_archive(
+    words: Annotated[list[str], typer.Argument(metavar="[NAME] FILE", help="FILE may be compressed, or - for stdin.")],
+    name: Annotated[str | None, typer.Option(help="The image's name. By default, the file's.")] = None,
+    tag: Annotated[str | None, typer.Option(help="Which image to take, if the archive holds several.")] = None,
+) -> None:
+    """Make or replace an image from a `docker save` or OCI archive."""
+    if len(words) == 2 and not name:
+        name, file = words[::-1] if os.path.isfile(words[0]) and not os.path.isfile(words[1]) else words
+    elif len(words) == 1 and (name or words[0] != "-"):
+        name, file = name or _ENDINGS.sub("", Path(words[0]).name), words[0]
+    else:
+        raise typer.BadParameter("give the image's name and its archive")
+    with open(0 if file == "-" else file, "rb", closefd=file != "-") as archive:
+        if os.fstat(archive.fileno()).st_size > _LARGEST_UPLOAD:
+            raise TooLarge(f"{file}: an upload is limited to 1 GiB; compress it with zstd, xz or gzip")
+        client = _client()
+        client.post("images/", {"name": name}, params={"check": True})
+        _note("uploading")
+        upload = client.call("POST", "uploads/", content=iter(lambda: archive.read(1 << 20), b""))
+    _make(client, options.given(name=name, upload=upload["id"], tag=tag))
+
+
+@image.command(context_settings={"ignore_unknown_options": True})
+def build(
+    name: Name,
+    command: Annotated[list[str], typer.Argument(metavar="-- CMD...")],
+    start: Annotated[str | None, typer.Option("--from", help="The image to start from.", metavar="NAME")] = None,
+    profile: options.Profile = None,
+    secrets: options.Secrets = None,
+    env: options.Env = None,
+    workdir: options.Workdir = None,
+    user: Annotated[str, typer.Option(help="Who runs the command.")] = "root",
+    timeout: Annotated[int | None, typer.Option(help="Seconds for all of it; an hour by default.", metavar="S")] = None,
+    vcpus: options.Vcpus = None,
+    memory_mib: options.Memory = None,
+    disk_mib: options.Disk = None,
+) -> None:
+    """Run a command in a new sandbox and, if it succeeds, save the sandbox's files as an image."""
+    from appliance.cli.terminal import attach
+
+    client = _client()
+    client.post("images/", {"name": name}, params={"check": True})
+    timeout = timeout or min(client.get("me/")["role"]["limits"].get("timeout", _BUILD_SECONDS), _BUILD_SECONDS)
+    sizes = {"timeout": timeout, "vcpus": vcpus, "memory_mib": memory_mib, "disk_mib": disk_mib}
+    request = options.given(image=start, profile=profile, secrets=secrets, env=options.pairs(env, "--env"), **sizes)
+    for number in (signal.SIGTERM, signal.SIGHUP):
+        signal.signal(number, signal.default_int_handler)
+    sandbox = client.post("sandboxes/", {**request, "labels": {"builds": name}}, params={"wait": 0})
+    route = f"sandboxes/{sandbox['id']}/"
+    try:
+        while sandbox["state"] in ("queued", "starting"):
+            sandbox = client.get(route, wait=60)
+        if sandbox["state"] != "running":
+            raise Unavailable(f"sandbox {sandbox['id']} is {sandbox['state']}: {sandbox['error']}")
+        if code := attach(client, route, options.given(command=command, user=user, workdir=workdir), interactive=False):
+            _note(f"fumehood: the command ended with {code}, so nothing was saved")
+            raise typer.Exit(code)
+        _make(client, {"name": name, "sandbox": sandbox["id"]})
+    finally:
+        with suppress(Unavailable):  # Its deadline ends it then.
+            client.delete(route)
+
+
+def _make(client: "Client", request: dict[str, Any]) -> None:
+    job, shown = client.post("images/", request), ""
+    while not job["ended_at"]:
+        job = client.get(f"image-jobs/{job['id']}/", wait=2)
+        if job["progress"] not in ("", shown):
+            _note(shown := job["progress"])
+    if job["state"] != "succeeded":
+        raise Problem(f'image "{job["name"]}" was not made: {job["error"]}')
+    print(job["name"], job["digest"])
+
+
+@image.command("list")
+def list_images(as_json: Annotated[bool, typer.Option("--json", help="One document a line.")] = False) -> None:
+    """List images."""
+    found = list(_client().pages("images/"))
+    if as_json:
+        for one in found:
+            say_json(one)
+        return
+    rows = [
+        (one["name"], one["digest"][:19], f"{one['size'] / 2**20:.1f} MiB", moment(one["created_at"]), one["origin"])
+        for one in found
+    ]
+    print_table(("NAME", "DIGEST", "SIZE", "CREATED", "ORIGIN"), rows)
+
+
+@image.command()
+def remove(name: Name) -> None:
+    """Remove an image that no role names and no unfinished work uses."""
+    from appliance.cli.client import segment
+
+    _client().delete(f"images/{segment(name)}/")
+    print(f"removed image {printable(name)}")
+
+
+def register(app: typer.Typer) -> None:
+    app.add_typer(image, name="image")
