@@ -1,6 +1,7 @@
 import pytest
 
 from tests.guest.hosted import hosted_agent
+from tests.machines.fixtures import launcher, vm  # noqa: F401
 
 
 @pytest.fixture(scope="module")

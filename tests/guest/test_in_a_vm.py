@@ -16,13 +16,12 @@ from cryptography.hazmat.primitives.asymmetric import ec
 
 from appliance.machines.guest import MAX_OUTPUT_BYTES
 from tests.guest.shell import await_output, finish, run, sh, start
-from tests.machines.fixtures import launcher, vm  # noqa: F401
 from tests.machines.launchers import new_id
 
 pytestmark = pytest.mark.vm
 
 
-def test_clones_differ_from_their_first_command_and_know_the_time(launcher, vm):  # noqa: F811
+def test_clones_differ_from_their_first_command_and_know_the_time(launcher, vm):
     other = new_id()
     script = "echo $(head -c 16 /dev/urandom | base64) $(hostname) $(cat /etc/machine-id) $(date +%s)"
     try:
@@ -104,7 +103,7 @@ def _serve_https(listener, context):
                         secure.sendall(b"HTTP/1.1 200 OK\r\nContent-Length: 7\r\n\r\ntrusted")
 
 
-def test_programs_trust_the_ca_once_prepared_with_no_flags(launcher, vm, tmp_path):  # noqa: F811
+def test_programs_trust_the_ca_once_prepared_with_no_flags(launcher, vm, tmp_path):
     pem, context = _authority_and_context(tmp_path)
     url = "https://site.example/"
     with launcher.egress(vm.id) as listener:

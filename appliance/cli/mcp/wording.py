@@ -1,0 +1,84 @@
+"""Puts results and denials into words that a model can act on."""
+
+from collections.abc import Iterable, Mapping
+from typing import Any
+
+from appliance.logs import printable
+
+MOST_CHARACTERS = 30_000
+_MOST_DENIALS = 10
+_MOST_RULES = 200
+
+_ASK = "Use a destination that is allowed, or ask the user to have an administrator allow this one."
+_ADVICE = {
+    "lockdown": "All network access is switched off for now. Go on without it, or tell the user.",
+    "malformed": "The gateway could not read it. Use HTTP/1.1 or HTTPS with an ordinary client.",
+    "host_mismatch": "Its Host header or TLS name differed from the name that was dialled. Do not override them.",
+    "secret_misdirected": "It carried the placeholder of a secret that belongs to another host. Leave that out.",
+    "unclear_path": "Its path can be read in more than one way. Remove dot segments, backslashes and encoded slashes.",
+    "denied_by_rule": "A rule forbids it. Do not retry or work around it; tell the user if the task needs it.",
+    "not_allowed": f"No rule allows it, so retrying will not help. {_ASK}",
+    "forbidden_address": f"It leads to an address that this sandbox may not reach. {_ASK}",
+    "limit": "The sandbox has too many connections open, or sent too much at once. Slow down and retry.",
+}
+
+
+def shortened(text: str) -> str:
+    """The start and the end, where commands put what matters."""
+    if len(text) <= MOST_CHARACTERS:
+        return text
+    half = MOST_CHARACTERS // 2
+    return f"{text[:half]}\n[... {len(text) - 2 * half:,} characters left out ...]\n{text[-half:]}"
+
+
+def result(command: Mapping[str, Any], timeout: int) -> list[str]:
+    ending = f"Killed at its timeout of {timeout} s." if command["timed_out"] else f"Exit code {command['exit_code']}."
+    parts = [ending, *(f"{name}:\n{shortened(command[name])}" for name in ("stdout", "stderr") if command[name])]
+    if command["truncated"]:
+        parts.append("Output past the first MiB was dropped. Send it to a file to see its end.")
+    return parts
+
+
+def advice(reason: str) -> str:
+    return _ADVICE.get(reason, _ASK)
+
+
+def denials(events: Iterable[Mapping[str, Any]]) -> list[str]:
+    lines: dict[str, str] = {}
+    for event in events:
+        port = "" if (event["scheme"], event["port"]) in (("https", 443), ("http", 80)) else f":{event['port']}"
+        place = f"{event['scheme'] or 'tcp'}://{event['host']}{port}{event['path'][:200]}"
+        what = printable(f"{event['method']} {place}".strip()) if event["host"] else "a connection"
+        lines.setdefault(what, f"- {what} ({event['reason']}, audit event {event['id']}). {advice(event['reason'])}")
+    if not lines:
+        return []
+    shown = list(lines.values())[:_MOST_DENIALS]
+    more = [f"- and {len(lines) - len(shown)} more"] if len(lines) > len(shown) else []
+    heading = "The network gateway denied these requests. Call network_access to see what is allowed."
+    return ["\n".join([heading, *shown, *more])]
+
+
+def reach(me: Mapping[str, Any], sandbox: Mapping[str, Any]) -> list[str]:
+    name = sandbox["profile"]
+    profile = next((one for one in me["reach"]["profiles"] if one["name"] == name), {"allow": []})
+    parts = [_ADVICE["lockdown"]] if me["lockdown"] else []
+    if not profile["allow"]:
+        return [*parts, f'The profile "{name}" allows no network access at all.']
+    parts.append(_listed(f'The profile "{name}" allows only these ([METHODS] URL prefix):', profile["allow"]))
+    if profile["deny"]:
+        parts.append(_listed("Except these:", profile["deny"]))
+    held = [
+        f"{', '.join(secret['send_to'])}" + (f" (pass ${secret['env']} where a key is required)" * bool(secret["env"]))
+        for secret in me["reach"]["secrets"]
+        if secret["name"] in (*sandbox["secrets"], *profile["mirror_secrets"])
+    ]
+    if held:
+        parts.append(_listed("The gateway adds credentials for these; you need none:", held))
+    if profile["stop_after_denials"]:
+        parts.append(f"The sandbox is stopped after {profile['stop_after_denials']} different denied destinations.")
+    return parts
+
+
+def _listed(heading: str, items: list[str]) -> str:
+    more = [f"and {len(items) - _MOST_RULES:,} more; ask about a URL"] if len(items) > _MOST_RULES else []
+    return "\n- ".join([heading, *items[:_MOST_RULES], *more])
