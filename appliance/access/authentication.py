@@ -63,10 +63,15 @@ def digest(digits: str) -> str:
 def authenticate(text: str, source: str = "") -> Caller:
     """Raises Unauthenticated, RateLimited (with `retry_after`), or Forbidden for a suspended or deactivated account."""
     match = _TOKEN.fullmatch(text.strip())
-    token = match and Token.objects.select_related("account__role").filter(digest=digest(match[1])).first()
+    token = Token.objects.select_related("account__role").filter(digest=digest(match[1])).first() if match else None
+    return admit(token, source)
+
+
+def admit(token: Token | None, source: str = "") -> Caller:
+    """The rest of `authenticate`, for a door that has proof of the token other than its text."""
     if not token or token.state != "active":
         why = f"the token is {token.state}" if token else "the token is not known here"
-        _note_failure(token or None, source, why)
+        _note_failure(token, source, why)
         raise Unauthenticated(why)
     caller = Caller(token.account, token.id, source)
     throttle(caller)

@@ -61,7 +61,8 @@ def test_a_flat_apt_repository_with_its_own_key(admin):
         grants.profile("registries")
         .files["/etc/apt/sources.list.d/debian.sources"]
         .endswith(
-            "Suites: ./\nSigned-By:\n -----BEGIN PGP PUBLIC KEY BLOCK-----\n .\n abc\n -----END PGP PUBLIC KEY BLOCK-----\n"
+            "Suites: ./\nSigned-By:\n -----BEGIN PGP PUBLIC KEY BLOCK-----\n .\n abc\n"
+            " -----END PGP PUBLIC KEY BLOCK-----\n"
         )
     )
 

@@ -121,7 +121,7 @@ def test_a_fault_is_named_with_its_line_and_changes_nothing(admin, old, new, lin
         (b"# nothing\n---\n", "the file is empty"),
         (b"- a\n- b", "must be a mapping"),
         (CLEAN.encode("latin-1"), "line 9: the file is not UTF-8"),
-        (b"a: " + b"[" * 100_000, "nested more than 32"),
+        (b"a: " + b"[" * 100_000, "line 1: .*nest"),
         (b"a: &a [*a]", "with its aliases"),
         (b"a: &a {<<: *a}", "with its aliases"),
         (b"a0: &a0 x\n" + b"".join(b"a%d: &a%d [*a%d, *a%d]\n" % (n + 1, n + 1, n, n) for n in range(30)), "aliases"),

@@ -1,6 +1,7 @@
 """`fumehood apply` and `fumehood export`"""
 
 import sys
+from contextlib import nullcontext
 from pathlib import Path
 from typing import Annotated
 
@@ -21,7 +22,7 @@ def apply(
     from appliance.cli.client import Client
     from appliance.errors import Invalid, TooLarge
 
-    with open(0 if str(file) == "-" else file, "rb", closefd=str(file) != "-") as source:
+    with nullcontext(sys.stdin.buffer) if str(file) == "-" else file.open("rb") as source:
         data = source.read(_LARGEST + 1)
     if len(data) > _LARGEST:
         raise TooLarge(f"{file}: a site file is limited to {_LARGEST >> 20} MiB")

@@ -1,0 +1,96 @@
+"""A site with one of everything, in which a request leaves no trace for the next."""
+
+import re
+from dataclasses import dataclass
+
+import pytest
+from django.db import transaction
+from django.test import Client
+
+from appliance.audit import chain, export, tallies
+from appliance.audit.models import Denial, Event
+from appliance.layout import Layout
+from appliance.sandboxes import outputs, services, tasks
+from appliance.sandboxes.models import Image, Sandbox, new_id
+from appliance.site.apply import apply
+from tests.accounts import Api
+from tests.api.routes import ROUTES
+from tests.audit.support import denial
+
+SPARES = b"""
+profiles: {spare-profiles: }
+secrets: {spare-secrets: {send_to: a.example}}
+roles: {spare-roles: }
+users: {spare-users: {role: auditor}}
+agents: {spare-agents: {role: coder}}
+"""
+
+
+@dataclass
+class World:
+    callers: dict
+    ids: dict
+
+    def send(self, who, key, target=None, **instead):
+        """Make the request that ROUTES has for `key`, and undo it. The reply's `events` are the kinds it recorded."""
+        entry, (method, route) = ROUTES[key], key.split()
+        target = self.ids.get(entry.target, entry.target) if target is None else target
+        route = re.sub(r"\{\w+\}", "part", re.sub(r"\{\w+\}", lambda _: str(target), route, count=1))
+        body, query = instead.get("body", entry.body), entry.query | instead.get("query", {})
+        with transaction.atomic():
+            head = chain.head()
+            reply = Api(self.callers.get(who)).request(method, route, body, **query)
+            reply.data = reply.getvalue()
+            reply.events = list(Event.objects.filter(id__gt=head).values_list("kind", flat=True))
+            transaction.set_rollback(True)
+        return reply
+
+
+@pytest.fixture(autouse=True)
+def no_wait_for_a_signature(monkeypatch):
+    """No gateway runs here to sign an export."""
+    monkeypatch.setattr(export, "SIGNATURE_WAIT", 0)
+
+
+@pytest.fixture
+def layout(settings, tmp_path):
+    settings.LAYOUT = Layout(tmp_path / "data")
+    settings.LAYOUT.create()
+    return settings.LAYOUT
+
+
+@pytest.fixture
+def world(layout, agent, other_agent, auditor, operator, admin):
+    apply(admin, SPARES)
+    for name, digit in (("base", "0"), ("spare-images", "1")):
+        Image.objects.create(name=name, digest=f"sha256:{digit * 64}", size=1)
+
+    def put(work, **fields):
+        Sandbox.objects.filter(id=work.id).update(**fields)
+        return work.id
+
+    ended = tasks.submit(agent, {"command": ["true"]})
+    outputs.artifact_folder(ended).mkdir(parents=True)
+    (outputs.artifact_folder(ended) / "0").write_text("x")
+    ids = {
+        "token": agent.token_id,
+        "ended task": put(ended, state="succeeded", exit_code=0, artifacts=[{"path": "part", "size": 1}]),
+        "queued task": tasks.submit(agent, {"command": ["true"]}).id,
+        "sandbox": put(services.create(agent, {}), state="running", vm_id=new_id()),
+        "paused sandbox": put(services.create(agent, {}), state="paused", snapshot_id=new_id()),
+        "event": chain.append([denial(actor=agent.name, task=ended.id)])[0],
+    }
+    tallies.catch_up()
+    callers = {"owner": agent, "other_agent": other_agent, "auditor": auditor, "operator": operator, "admin": admin}
+    return World(callers, {**ids, "denial": Denial.objects.get().id})
+
+
+@pytest.fixture
+def operations(db):
+    """The OpenAPI document's operations, by their keys in ROUTES."""
+    paths = Client().get("/api/v1/openapi.json").json()["paths"]
+    return {
+        f"{method.upper()} {path.removeprefix('/api/v1/')}": operation
+        for path, methods in paths.items()
+        for method, operation in methods.items()
+    }

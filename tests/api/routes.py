@@ -1,0 +1,151 @@
+"""Every route of the API: a valid request to it, and the status that each kind of caller must get."""
+
+from dataclasses import dataclass, field
+
+CALLERS = ("nobody", "owner", "other_agent", "auditor", "operator", "admin")
+NO_VM = 503  # These tests run no VM, so this is what a caller gets who has passed every check.
+
+
+@dataclass(frozen=True)
+class Entry:
+    """`target` names what stands for `{id}` or `{name}` in the route; see `conftest.World`."""
+
+    statuses: tuple[int, ...]
+    target: str = ""
+    body: object = None
+    query: dict = field(default_factory=dict)
+
+
+def anyone(status=200):
+    return (401, status, status, status, status, status)
+
+
+def staff(status=200):
+    return (401, 403, 403, status, status, status)
+
+
+def containers(status=200):
+    return (401, 403, 403, 403, status, status)
+
+
+def admins(status=200):
+    return (401, 403, 403, 403, 403, status)
+
+
+def workers(status=201):
+    return (401, status, status, 403, status, status)
+
+
+def only_the_owner(status):
+    return (401, status, 404, 403, 403, 403)
+
+
+PUBLIC = (200,) * 6
+OWNER_AND_STAFF = (401, 200, 404, 200, 200, 200)
+OWNER_AND_CONTAINERS = (401, 200, 404, 403, 200, 200)
+
+NOW = {"wait": 0}
+FILE = {"path": "/tmp/a"}
+
+
+def _objects(route, document):
+    return {
+        f"GET {route}/": Entry(staff()),
+        f"POST {route}/": Entry(admins(201), body={"name": "new", **document}),
+        f"GET {route}/{{name}}/": Entry(staff(), f"spare-{route}"),
+        f"PUT {route}/{{name}}/": Entry(admins(), f"spare-{route}", {**document, "description": "changed"}),
+        f"PATCH {route}/{{name}}/": Entry(admins(), f"spare-{route}", {"description": "changed"}),
+        f"DELETE {route}/{{name}}/": Entry(admins(204), f"spare-{route}"),
+    }
+
+
+def _section(name, value):
+    return {f"GET site/{name}/": Entry(staff()), f"PUT site/{name}/": Entry(admins(), body={"value": value})}
+
+
+def _inside(body=None, query=None, status=NO_VM):
+    return Entry(only_the_owner(status), "sandbox", body, query or {})
+
+
+ROUTES = {
+    "GET docs/": Entry(PUBLIC),
+    "GET openapi.json": Entry(PUBLIC),
+    "GET me/": Entry(anyone()),
+    "GET metrics/": Entry(staff()),
+    # Configuration
+    **_objects("profiles", {"allow": ["a.example"]}),
+    **_objects("secrets", {"send_to": ["a.example"]}),
+    **_objects("roles", {"permissions": ["tasks.submit"]}),
+    **_objects("users", {"role": "auditor"}),
+    **_objects("agents", {"role": "coder"}),
+    "GET profiles/{name}/explain/": Entry(anyone(), "coding", query={"url": "https://a.example"}),
+    "PUT secrets/{name}/value/": Entry(admins(), "llm-key", {"value": "new"}),
+    "POST users/{name}/password/": Entry(admins(), "spare-users"),
+    "GET agents/{name}/reach/": Entry(staff(), "ci-bot"),
+    "GET tokens/": Entry(anyone()),
+    "POST tokens/": Entry(admins(201), body={"account": "ci-bot"}),
+    "GET tokens/{id}/": Entry(OWNER_AND_STAFF, "token"),
+    "POST tokens/{id}/revoke/": Entry((401, 200, 404, 403, 403, 200), "token"),
+    "POST site/apply/": Entry(admins(), body=b"profiles: {new: }"),
+    "GET site/export/": Entry(staff()),
+    **_section("hosts", {"a.example": "10.0.0.1"}),
+    **_section("trusted_cas", {}),
+    **_section("mirrors", {"npm": {"url": "https://a.example/"}}),
+    **_section("retention", {"output_days": 1}),
+    **_section("siem", {"host": "localhost"}),
+    **_section("sign_in", {"require_totp": True}),
+    # Containment
+    "POST agents/{name}/suspend/": Entry(containers(), "ci-bot"),
+    "POST agents/{name}/resume/": Entry(containers(), "ci-bot"),
+    "GET lockdown/": Entry(staff()),
+    "PUT lockdown/": Entry(containers(), body={"on": True}),
+    # The audit trail
+    "GET events/": Entry(anyone()),
+    "GET events/{id}/": Entry(OWNER_AND_STAFF, "event"),
+    "GET events/export/": Entry(staff()),
+    "GET events/key/": Entry(staff()),
+    "GET events/reach/": Entry(staff()),
+    "GET events/status/": Entry(staff()),
+    "POST events/verify/": Entry(staff()),
+    "GET denials/": Entry(staff()),
+    "GET denials/{id}/": Entry(staff(), "denial"),
+    "POST denials/{id}/allow/": Entry(admins(), "denial"),
+    "POST denials/{id}/mute/": Entry(admins(), "denial"),
+    "POST denials/{id}/dismiss/": Entry(admins(204), "denial"),
+    "POST profiles/{name}/replay/": Entry(staff(), "coding"),
+    "GET profiles/{name}/unused-rules/": Entry(staff(), "coding"),
+    # Tasks
+    "POST uploads/": Entry(workers(), body=b"content"),
+    "GET tasks/": Entry(anyone()),
+    "POST tasks/": Entry(workers(), body={"command": ["true"]}),
+    "GET tasks/{id}/": Entry(OWNER_AND_STAFF, "ended task"),
+    "GET tasks/{id}/stdout/": Entry(OWNER_AND_STAFF, "ended task"),
+    "GET tasks/{id}/stderr/": Entry(OWNER_AND_STAFF, "ended task"),
+    "GET tasks/{id}/stream/": Entry(OWNER_AND_STAFF, "ended task"),
+    "GET tasks/{id}/artifacts/": Entry(OWNER_AND_STAFF, "ended task"),
+    "GET tasks/{id}/artifacts/{name}": Entry(OWNER_AND_STAFF, "ended task"),
+    "POST tasks/{id}/cancel/": Entry(OWNER_AND_CONTAINERS, "queued task"),
+    # Sandboxes
+    "GET sandboxes/": Entry(anyone()),
+    "POST sandboxes/": Entry(workers(), query=NOW),
+    "GET sandboxes/{id}/": Entry(OWNER_AND_STAFF, "sandbox"),
+    "DELETE sandboxes/{id}/": Entry(OWNER_AND_CONTAINERS, "sandbox"),
+    "POST sandboxes/{id}/extend/": _inside({"timeout": 60}, status=200),
+    "POST sandboxes/{id}/pause/": _inside(query=NOW, status=200),
+    "POST sandboxes/{id}/resume/": Entry(only_the_owner(200), "paused sandbox", query=NOW),
+    "POST sandboxes/{id}/fork/": _inside(query=NOW, status=201),
+    "GET sandboxes/{id}/commands/": _inside(),
+    "POST sandboxes/{id}/commands/": _inside({"command": ["true"]}),
+    "GET sandboxes/{id}/commands/{command}/": _inside(),
+    "GET sandboxes/{id}/commands/{command}/stream/": _inside(status=200),
+    "POST sandboxes/{id}/commands/{command}/stdin/": _inside(b"input"),
+    "POST sandboxes/{id}/commands/{command}/signal/": _inside({"signal": "SIGTERM"}),
+    "POST sandboxes/{id}/commands/{command}/resize/": _inside({"columns": 80, "rows": 24}),
+    "GET sandboxes/{id}/files/": _inside(query=FILE),
+    "PUT sandboxes/{id}/files/": _inside(b"content", FILE),
+    "DELETE sandboxes/{id}/files/": _inside(query=FILE),
+    "GET sandboxes/{id}/files/stat/": _inside(query=FILE),
+    "POST sandboxes/{id}/files/move/": _inside({**FILE, "to": "/tmp/b"}),
+    "GET sandboxes/{id}/folders/": _inside(query=FILE),
+    "POST sandboxes/{id}/folders/": _inside(FILE),
+}

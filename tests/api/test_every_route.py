@@ -1,0 +1,57 @@
+"""Walks every route with every kind of caller."""
+
+import jsonschema
+from django.contrib.admindocs.views import simplify_regex
+
+from appliance.access import accounts, tokens
+from tests.api.routes import CALLERS, PUBLIC, ROUTES
+from webui.api import problems, urls
+
+GUARDED = [key for key, entry in ROUTES.items() if entry.statuses != PUBLIC]
+
+
+def served():
+    for pattern in urls.urlpatterns:
+        if pattern.callback is not problems.no_route:
+            route = simplify_regex(pattern.pattern.regex.pattern)[1:].translate(str.maketrans("<>", "{}", "\\"))
+            view = getattr(pattern.callback, "view_class", None)
+            methods = set(view().allowed_methods) - {"HEAD"} if view else {"GET"}
+            yield from (f"{method} {route}" for method in methods)
+
+
+def test_every_route_has_an_entry_and_a_description(operations):
+    assert sorted(served()) == sorted(ROUTES), "say in tests/api/routes.py who may use a new route"
+    assert [key for key in GUARDED if not operations.get(key, {}).get("summary")] == []
+
+
+def test_each_caller_gets_what_its_role_allows_in_the_documented_form(world, operations):
+    wrong = []
+    for key, entry in ROUTES.items():
+        for who, expected in zip(CALLERS, entry.statuses, strict=True):
+            reply = world.send(who, key)
+            if reply.status_code != expected:
+                wrong.append(f"{key} as {who}: {reply.status_code}, not {expected}: {reply.data[:200]}")
+            elif expected in (401, 403, 404):
+                if reply.events != ["access.refused"] * (expected == 403):
+                    wrong.append(f"{key} as {who} recorded {reply.events}")
+                jsonschema.validate(reply.json(), problems.SCHEMA)
+            elif expected < 300 and key in operations and reply.get("Content-Type") == "application/json":
+                schema = operations[key]["responses"][str(expected)]["content"]["application/json"]["schema"]
+                wrong += [
+                    f"{key}: {e.message}" for e in jsonschema.Draft202012Validator(schema).iter_errors(reply.json())
+                ]
+    assert not wrong, "\n".join(wrong)
+
+
+def test_lists_leave_out_what_belongs_to_others(world):
+    for key in ("GET tasks/", "GET sandboxes/", "GET events/", "GET tokens/"):
+        assert b"ci-bot" in world.send("owner", key).data
+        assert b"ci-bot" in world.send("auditor", key).data
+        assert b"ci-bot" not in world.send("other_agent", key).data
+
+
+def test_a_suspended_agent_and_a_revoked_token_get_nowhere(world, system):
+    accounts.suspend(system, "ci-bot")
+    tokens.revoke(system, world.callers["admin"].token_id)
+    assert {key: world.send("owner", key).status_code for key in GUARDED} == dict.fromkeys(GUARDED, 403)
+    assert {key: world.send("admin", key).status_code for key in GUARDED} == dict.fromkeys(GUARDED, 401)
