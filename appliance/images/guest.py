@@ -68,7 +68,7 @@ class GuestFiles:
         return GuestFiles.load(folder)
 
     def packages(self) -> dict[str, list[dict[str, str]]]:
-        """The Debian packages in `system` (the kernel among them) and in `base`: name, version, architecture, source."""
+        """The Debian packages in `system`, the kernel among them, and in `base`."""
         system = (
             _read(self.system_drive, "var/lib/dpkg/status") + b"\n" + _read(self.system_drive, "boot/kernel.control")
         )

@@ -16,6 +16,7 @@ from appliance.unixsockets import short_name
 __all__ = ["AgentUnreachable", "HostStatus", "Launcher", "LauncherDown", "Machine", "Shape", "Snapshot"]
 
 QUICK, SLOW = 30.0, 900.0  # Seconds to wait for an answer; the slow calls copy a VM's memory or disk.
+HANDSHAKE = 3.0  # Firecracker itself waits two seconds for the guest to take a connection.
 PROBLEMS = {kind.code: kind for kind in errors.Problem.__subclasses__()}
 
 
@@ -62,23 +63,23 @@ class Launcher:
     def set_deadline(self, vm_id: str, deadline: float) -> None:
         self._call("set_deadline", vm_id=vm_id, deadline=deadline)
 
-    def agent(self, vm_id: str, timeout: float = 15.0) -> socket.socket:
+    def agent(self, vm_id: str, timeout: float = 30.0) -> socket.socket:
         """A blocking socket to the guest agent. `NotFound` says why if the VM has ended.
 
         While the guest boots this raises `AgentUnreachable`, or gives a socket that closes without an answer.
         """
-        give_up, patience = time.monotonic() + timeout, 0.1
+        give_up = time.monotonic() + timeout
         while True:
             needs_handshake, connection = self._socket("agent", vm_id)
+            began = time.monotonic()
             try:
                 if needs_handshake:
-                    _vsock_handshake(connection, patience)
+                    _vsock_handshake(connection, min(HANDSHAKE, max(give_up - began, 0.1)))
                 return connection
-            except OSError as error:
+            except OSError:
                 connection.close()
-                # Firecracker before 1.16 can lose the first connection after a snapshot without closing it.
-                patience = min(patience * 2, give_up - time.monotonic())
-                if not isinstance(error, TimeoutError) or patience <= 0:
+                # A quick end is a refusal. A slow one is Firecracker giving up on a busy guest, or a lost request.
+                if not began + HANDSHAKE / 3 < time.monotonic() < give_up:
                     raise AgentUnreachable(f"the agent of VM {vm_id} took no connection") from None
 
     def egress(self, vm_id: str) -> socket.socket:

@@ -13,7 +13,7 @@ FICLONE = 0x40049409
 
 
 def clone(source: int, target: Path, size: int) -> None:
-    """A new file with the first `size` bytes of `source`. It shares blocks where the file system can, and keeps holes."""
+    """A new file with the first `size` bytes of `source`, sharing blocks where it can, and keeping holes."""
     with open(target, "xb", buffering=0) as copy:
         try:
             fcntl.ioctl(copy, FICLONE, source)

@@ -100,7 +100,7 @@ class Firecracker:
         ]
         jailer = [str(self._jailer), *(str(word) for option in options for word in option), "--new-pid-ns"]
         # An empty network namespace: even a Firecracker that has been taken over finds no network.
-        command = [self._unshare, "--net", "--", *jailer, "--", "--api-sock", API]
+        command = [self._unshare, "--net", "--", *jailer, "--", "--api-sock", API, "--level", "Error"]
         starter = Process.spawn(command, cell.folder, cell.console)
         cell.processes.append(starter)
         # The jailer exits once it has forked Firecracker into its new PID namespace.

@@ -39,7 +39,7 @@ def main() -> None:
     if not logging.getLogger().handlers:
         handler = logging.StreamHandler()
         handler.setFormatter(logs.Formatter())
-        logging.basicConfig(level=logging.INFO, handlers=[handler])
+        logging.basicConfig(level=environment.text("LOG_LEVEL", "WARNING").upper(), handlers=[handler])
     layout, owners = Layout.configured(), Owners.configured()
     runtime = host.open_runtime(environment.text("RUNTIME", "auto"))
     most = resource.getrlimit(resource.RLIMIT_NOFILE)[1]

@@ -87,10 +87,10 @@ class Qemu:
         if mapped and self._release >= (8, 2):
             memory += ",readonly=on,rom=off"
         with cell.reading(STATE) as state, self._launch(cell, shape, memory, ["-incoming", "defer"]) as monitor:
-            with monitor.migrate("migrate-incoming", mapped) as stream, open(state, "rb", closefd=False) as file:
-                # QEMU may hang up once it has all that it needs. Its own verdict follows.
-                with contextlib.suppress(ConnectionError):
-                    stream.sendfile(file)
+            stream = monitor.migrate("migrate-incoming", mapped)
+            # QEMU may hang up once it has all that it needs. Its own verdict follows.
+            with stream, open(state, "rb", closefd=False) as file, contextlib.suppress(ConnectionError):
+                stream.sendfile(file)
             monitor.await_migration()
             monitor.call("cont")
 
@@ -170,7 +170,7 @@ class Qemu:
             ("-chardev", f"socket,id=monitor,fd={monitor},server=on,wait=off"),
             ("-mon", "chardev=monitor,mode=control"),
             ("-chardev", f"socket,id=link,fd={link}"),
-            *(("-drive", f"if=none,format=raw,file.locking=off,{drive}") for drive in drives),
+            *(("-drive", f"if=none,format=raw,auto-read-only=off,file.locking=off,{drive}") for drive in drives),
         ]
         devices = [f"virtio-blk-device,drive={name}" for name in ("system", "image", "scratch")]
         # Linux finds the devices of Arm's board in the reverse order.

@@ -1,4 +1,4 @@
-"""Fixtures for tests that need real VMs without the rest of the appliance. A conftest.py imports those that it wants."""
+"""Fixtures for tests that need real VMs without the rest of the appliance. Import those that you want."""
 
 import shutil
 from types import SimpleNamespace

@@ -1,0 +1,19 @@
+"""The runtime tests once more, on real Firecracker under its jailer."""
+
+import pytest
+
+from tests.kvmhost.suites import Suite
+
+pytestmark = [pytest.mark.firecracker, pytest.mark.slow, pytest.mark.timeout(1500)]
+
+SUITE = Suite("tests/machines/test_runtime.py")
+
+
+@pytest.fixture(scope="module")
+def report(tmp_path_factory):
+    return SUITE.run(tmp_path_factory.mktemp("firecracker"))
+
+
+@pytest.mark.parametrize("name", SUITE.names)
+def test_under_firecracker(report, name):
+    report.check(name)
