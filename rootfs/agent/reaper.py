@@ -33,8 +33,8 @@ def run(root: str, requests: socket.socket) -> NoReturn:
     children: dict[socket.socket, int] = {}
     requests.send(b"ready")
     while True:
-        ready: list[Any] = select.select([requests, alarm, *children], [], [])[0]
-        for source in ready:
+        sources: list[Any] = [requests, alarm, *children]
+        for source in select.select(sources, [], [])[0]:
             if source is requests:
                 _fork(requests, children)
             elif source == alarm:

@@ -17,12 +17,12 @@ _SYSTEM_BUNDLES = [
 ]
 _PREFIXES = ["/usr", "/usr/local", "/opt/*", "/opt/*/envs/*", "/venv", "/*/.venv", "/*/venv", "/home/*/.local"]
 _CERTIFI = [f"{prefix}/lib*/python3*/*-packages/certifi/cacert.pem" for prefix in _PREFIXES]
+_JAVA_HOMES = ["/usr/lib*/jvm/*", "/usr/java/*", "/usr/local/*", "/opt/*", "/opt/*/*"]
 _JAVA_STORES = [
     "/etc/ssl/certs/java/cacerts",
     "/etc/pki/java/cacerts",
-    *(f"{home}/{inner}lib/security/cacerts" for home in ("/usr/*/*", "/usr/lib/jvm/*", "/opt/*", "/opt/*/*")
-      for inner in ("", "jre/")),
-]  # fmt: skip
+    *(f"{home}/{inner}lib/security/cacerts" for home in _JAVA_HOMES for inner in ("", "jre/")),
+]
 # Where the image's own tools look when they rebuild a bundle, as installing a package may make them do.
 _ANCHOR = "/usr/local/share/ca-certificates/fumehood.crt"
 _RED_HAT_ANCHORS = "/etc/pki/ca-trust/source/anchors"

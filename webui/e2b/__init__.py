@@ -1,1 +1,1 @@
-"""The routes that the E2B SDK calls."""
+"""The routes that the E2B SDKs call. Each parses, calls the service that the REST API calls, and renders."""

@@ -60,9 +60,9 @@ def denials(events: Iterable[Mapping[str, Any]]) -> list[str]:
 
 def reach(me: Mapping[str, Any], sandbox: Mapping[str, Any]) -> list[str]:
     name = sandbox["profile"]
-    profile = next((one for one in me["reach"]["profiles"] if one["name"] == name), {"allow": []})
+    profile = {one["name"]: one for one in me["reach"]["profiles"]}.get(name)
     parts = [_ADVICE["lockdown"]] if me["lockdown"] else []
-    if not profile["allow"]:
+    if not (profile and profile["allow"]):
         return [*parts, f'The profile "{name}" allows no network access at all.']
     parts.append(_listed(f'The profile "{name}" allows only these ([METHODS] URL prefix):', profile["allow"]))
     if profile["deny"]:

@@ -1,0 +1,184 @@
+"""The control plane: create, find, connect, extend, pause, fork and kill."""
+
+import time
+from contextlib import suppress
+from datetime import UTC, timedelta
+from typing import Any
+from urllib.parse import parse_qsl, unquote
+
+from django.http import HttpRequest, HttpResponse, HttpResponseBase, JsonResponse
+from django.utils import timezone
+from django.utils.dateparse import parse_datetime
+
+from appliance import schemas
+from appliance.access.callers import Caller, guarded
+from appliance.errors import Conflict, Fault, Invalid, NotFound, Problem, TooMany, Unavailable
+from appliance.sandboxes import requests, services, work
+from appliance.sandboxes.models import Kind, Sandbox
+from appliance.sandboxes.states import UNFINISHED, State
+from appliance.schemas import STRING, integer, record
+from webui.api import reading
+from webui.api.streams import slot
+from webui.e2b import access, options
+from webui.e2b.errors import Unsupported
+
+ENVD_VERSION = "0.6.4"  # The SDKs switch their features on by this.
+PATIENCE = 55  # The SDKs give up on a request after 60 s.
+
+_LIST = {
+    "metadata": STRING,
+    "state": schemas.array(STRING),
+    "template": STRING,
+    "startedAfter": STRING,
+    "order": {"enum": ["asc", "desc"], "default": "desc"},
+    "limit": integer(1, default=100),
+    "nextToken": integer(0, schemas.LARGEST_NUMBER),
+}
+
+
+def _state(sandbox: Sandbox) -> str:
+    return "paused" if sandbox.state in (State.PAUSING, State.PAUSED) else "running"
+
+
+def _show(sandbox: Sandbox) -> dict[str, Any]:
+    started, paused = sandbox.started_at or sandbox.created_at, sandbox.state == State.PAUSED
+    return {
+        "sandboxID": sandbox.id,
+        "templateID": sandbox.image,
+        "alias": sandbox.image,
+        "clientID": "fumehood",
+        "envdVersion": ENVD_VERSION,
+        "state": _state(sandbox),
+        "startedAt": started,
+        "endAt": sandbox.deadline or started + timedelta(seconds=sandbox.timeout),
+        "expiresAt": sandbox.deadline if paused else None,
+        "pausedRetentionSeconds": None,
+        "cpuCount": sandbox.vcpus,
+        "memoryMB": sandbox.memory_mib,
+        "diskSizeMB": sandbox.disk_mib,
+        "metadata": sandbox.labels,
+        "allowInternetAccess": False if sandbox.narrowing.get("deny_all") else None,
+        "network": {f"{name}Out": sandbox.narrowing[name] for name in ("allow", "deny") if name in sandbox.narrowing},
+        "lifecycle": {"autoResume": False, "onTimeout": "pause" if sandbox.on_timeout == "pause" else "kill"},
+    }
+
+
+def _opened(caller: Caller, sandbox: Sandbox) -> dict[str, Any]:
+    return _show(sandbox) | {"envdAccessToken": access.access_token(caller, sandbox.id)}
+
+
+def _alive(caller: Caller, id: str) -> Sandbox:
+    """To the SDKs, a sandbox that has ended does not exist."""
+    sandbox = work.get(caller, Kind.SANDBOX, id)
+    if sandbox.is_final or sandbox.ending:
+        raise NotFound(f"sandbox {id} has ended: {sandbox.error or sandbox.state}")
+    return sandbox
+
+
+def _started(caller: Caller, id: str, seconds: float = PATIENCE) -> Sandbox:
+    """A new sandbox, once it runs. One that is late is destroyed: its caller would never learn its id."""
+    sandbox = services.settled(caller, id, seconds)
+    if sandbox.state == State.RUNNING:
+        return sandbox
+    work.end(caller, Kind.SANDBOX, id, "its caller could wait no longer")
+    raise Unavailable(f"the sandbox did not start: {sandbox.error or f'it is still {sandbox.state}; the host is busy'}")
+
+
+def create(request: HttpRequest, caller: Caller) -> HttpResponseBase:
+    if "Idempotency-Key" in request.headers:
+        raise Unsupported("idempotency_key")
+    asked = options.new_sandbox(reading.json_body(request))
+    with slot(caller):
+        return JsonResponse(_opened(caller, _started(caller, services.create(caller, asked).id)), status=201)
+
+
+def info(request: HttpRequest, caller: Caller, id: str) -> HttpResponseBase:
+    return JsonResponse(_show(_alive(caller, id)))
+
+
+def listing(request: HttpRequest, caller: Caller) -> HttpResponseBase:
+    """Only the caller's own, whatever else its role may see: programs kill all that they list."""
+    query = reading.query(request.GET, _LIST)
+    ascending = query["order"] == "asc"
+    found = work.visible(caller, Kind.SANDBOX).filter(owner=caller.account.pk, state__in=UNFINISHED, ending="")
+    if "nextToken" in query:
+        found = found.filter(**{"number__gt" if ascending else "number__lt": query["nextToken"]})
+    if "template" in query:
+        found = found.filter(image=query["template"])
+    if "startedAfter" in query:
+        found = found.filter(started_at__gte=_time(query["startedAfter"]))
+    labels = {unquote(name): unquote(value) for name, value in parse_qsl(query.get("metadata", ""), True)}
+    default_states = ["running", "paused"] if request.path.startswith("/v2/") else ["running"]
+    states = ",".join(query.get("state", default_states)).split(",")
+    matching = [
+        sandbox
+        for sandbox in found.order_by("number" if ascending else "-number")
+        if _state(sandbox) in states and labels.items() <= sandbox.labels.items()
+    ]
+    page = matching[: query["limit"]]
+    headers = {"X-Next-Token": str(page[-1].number)} if len(page) < len(matching) else {}
+    return JsonResponse([_show(sandbox) for sandbox in page], safe=False, headers=headers)
+
+
+def _time(text: str) -> Any:
+    with suppress(ValueError, OverflowError):
+        if when := parse_datetime(text):
+            return when.astimezone(UTC) if when.tzinfo else when.replace(tzinfo=UTC)
+    raise Invalid(faults=[Fault("is not an ISO 8601 time", "startedAfter")])
+
+
+def connect(request: HttpRequest, caller: Caller, id: str) -> HttpResponseBase:
+    """Resumes a paused sandbox. A running one's deadline moves only if that makes it later."""
+    timeout = options.resumed(reading.json_body(request))
+    sandbox = _alive(caller, id)
+    guarded(services.own)(caller, id)
+    resuming = sandbox.state != State.RUNNING
+    if resuming:
+        with slot(caller):
+            if services.settled(caller, id, PATIENCE).state == State.PAUSED:
+                with suppress(Conflict):  # Another call was quicker.
+                    services.resume(caller, id, timeout)
+            sandbox = services.settled(caller, id, PATIENCE)
+        if sandbox.state != State.RUNNING:
+            raise Unavailable(f"sandbox {id} is {sandbox.state}: {sandbox.error or 'the host is busy; try again'}")
+    elif timeout and sandbox.deadline and timezone.now() + timedelta(seconds=timeout) > sandbox.deadline:
+        sandbox = services.extend(caller, id, timeout)
+    return JsonResponse(_opened(caller, sandbox), status=201 if resuming else 200)
+
+
+def set_timeout(request: HttpRequest, caller: Caller, id: str) -> HttpResponseBase:
+    asked = options.accepted(reading.json_body(request), record({"timeout": requests.TIMEOUT}, ["timeout"]))
+    services.extend(caller, _alive(caller, id).id, asked["timeout"])
+    return HttpResponse(status=204)
+
+
+def pause(request: HttpRequest, caller: Caller, id: str) -> HttpResponseBase:
+    options.accepted(reading.json_body(request), record({}))
+    with slot(caller):
+        services.pause(caller, _alive(caller, id).id)
+        sandbox = services.settled(caller, id, PATIENCE)
+    if _state(sandbox) != "paused":  # Not a 409, which the SDKs read as "it was paused already".
+        raise Problem(f"sandbox {id} is {sandbox.state}: {sandbox.error}")
+    return HttpResponse(status=204)
+
+
+def fork(request: HttpRequest, caller: Caller, id: str) -> HttpResponseBase:
+    schema = record({"timeout": requests.TIMEOUT, "count": services.FORK_COUNT})
+    asked = options.accepted(reading.json_body(request), schema)
+    deadline = time.monotonic() + PATIENCE
+    results: list[dict[str, Any]] = []
+    with slot(caller):
+        for copy in services.fork(caller, _alive(caller, id).id, **asked):
+            try:
+                results.append({"sandbox": _opened(caller, _started(caller, copy.id, deadline - time.monotonic()))})
+            except Unavailable as error:
+                results.append({"error": {"code": error.status, "message": str(error)}})
+    return JsonResponse(results, safe=False, status=201)
+
+
+def kill(request: HttpRequest, caller: Caller, id: str) -> HttpResponseBase:
+    work.end(caller, Kind.SANDBOX, _alive(caller, id).id)
+    # Waiting lets the next create have this one's place. A caller at its limit of streams must still be able to kill.
+    with suppress(TooMany), slot(caller):
+        work.wait_until(caller, Kind.SANDBOX, id, lambda _: False, PATIENCE)
+    return HttpResponse(status=204)

@@ -1,0 +1,60 @@
+"""A sandbox's plain routes: its health, and files in and out."""
+
+from contextlib import suppress
+
+from django.http import HttpRequest, HttpResponse, HttpResponseBase, JsonResponse
+
+from appliance import schemas
+from appliance.errors import Invalid, NotFound, Problem
+from appliance.machines.guest import DiskFull
+from appliance.sandboxes import requests
+from appliance.sandboxes.workspace import Workspace
+from webui import downloads
+from webui.api import reading, streams
+from webui.e2b import access, bodies
+from webui.e2b.errors import Unsupported
+
+
+def health(request: HttpRequest, space: Workspace) -> HttpResponseBase:
+    space.stat("/")
+    return HttpResponse(status=204)
+
+
+def _checked(path: str) -> str:
+    schemas.validate(path, requests.PATH, "path")
+    return path
+
+
+def read(request: HttpRequest, space: Workspace) -> HttpResponseBase:
+    path = _checked(request.GET.get("path", ""))
+    transfer = space.get(path, user=access.guest_user(request))
+    try:
+        return downloads.of_pieces(space.caller, transfer, path)
+    except Problem:
+        transfer.close()
+        raise
+
+
+def write(request: HttpRequest, space: Workspace) -> HttpResponseBase:
+    if any(name.lower().startswith("x-metadata-") for name in request.headers):
+        raise Unsupported("metadata on files")
+    path, user = request.GET.get("path", ""), access.guest_user(request)
+    received = reading.chunks(request, space.sandbox.disk_mib << 20, "an upload to this sandbox")
+    encoding = request.headers.get("Content-Encoding", "identity").lower()
+    if encoding not in ("identity", "gzip"):
+        raise Unsupported("that Content-Encoding", "use gzip or none")
+    body = bodies.gunzipped(received) if encoding == "gzip" else received
+    if request.content_type == "multipart/form-data":
+        files = bodies.files(body, (request.content_params or {}).get("boundary", ""))
+    else:
+        files = iter([(path, body)])
+    with streams.slot(space.caller):
+        try:
+            written = [space.put(_checked(path or name), content, user=user) for name, content in files]
+        except (Invalid, NotFound, DiskFull):
+            # The SDKs read no answer until they have sent everything.
+            with suppress(Problem):
+                for _ in received:
+                    space.recheck()
+            raise
+    return JsonResponse([{"name": entry.name, "type": "file", "path": entry.path} for entry in written], safe=False)
