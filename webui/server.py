@@ -18,7 +18,8 @@ class Server(BaseApplication):
     def load_config(self) -> None:
         options = {
             "bind": f"127.0.0.1:{self.port}",
-            "worker_class": "gthread",
+            "worker_class": "webui.api.unparsed.Worker",
+            "limit_request_line": 8190,
             "workers": 1,  # Rate limits, stream slots and bells are kept in this one process.
             "threads": streams.MOST + environment.integer("WEB_THREADS", 32),
             "keepalive": 620,  # Longer than clients keep an idle connection, so that they close it first.

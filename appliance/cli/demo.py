@@ -59,7 +59,7 @@ def run(layout: Layout) -> None:
         print(f"  | {printable(line)}")
 
     command = os.path.relpath(sys.argv[0]) if sys.argv[0].endswith(".venv/bin/fumehood") else "fumehood"
-    print(f"\nSee it at {address}/tasks/{task['id']}/, or try in another terminal:")
+    print(f"\nSee it at {address}/console/tasks/{task['id']}/, or try in another terminal:")
     print(f"  {command} run --profile demo --secret demo-key -- curl -sS {url}models")
     print(f"  {command} run --profile demo -- curl -sS {ELSEWHERE}")
     print(f"  {command} audit --kind egress.request", flush=True)

@@ -7,7 +7,7 @@ import termios
 import threading
 import tty
 from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager, nullcontext, suppress
 from typing import Any
 
 from appliance.cli.client import Client
@@ -25,7 +25,7 @@ def attach(client: Client, sandbox_route: str, request: dict[str, Any], *, inter
         request |= {"terminal": _size(), "env": {"TERM": os.environ.get("TERM", "xterm"), **request.get("env", {})}}
     route = f"{sandbox_route}commands/{client.post(f'{sandbox_route}commands/', request)['id']}/"
     try:
-        with _raw(client, route) if terminal else suppress():
+        with _raw(client, route) if terminal else nullcontext():
             if interactive:
                 threading.Thread(target=_send_input, args=(client, route, terminal), daemon=True).start()
             end = relay(client, f"{route}stream/")

@@ -107,6 +107,7 @@ class Sandbox(models.Model):
         indexes = [
             models.Index(fields=["state"], name="sandbox_state"),
             models.Index(fields=["profile"], name="sandbox_profile"),
+            models.Index(fields=["ended_at"], name="sandbox_to_prune", condition=models.Q(outputs_pruned=False)),
             models.Index(fields=["kind"], name="sandbox_long_lived", condition=models.Q(kind="sandbox")),
         ]
         constraints = [

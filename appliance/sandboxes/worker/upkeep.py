@@ -19,7 +19,7 @@ from appliance.audit import chain, retention, verification
 from appliance.sandboxes import uploads
 from appliance.sandboxes.models import InputFile, Sandbox, Upload
 from appliance.sandboxes.queue import huey
-from appliance.sandboxes.states import FINAL
+from appliance.sandboxes.states import UNFINISHED
 from appliance.store.models import Setting
 
 DEFAULT_OUTPUT_DAYS = 30
@@ -43,7 +43,7 @@ def periodic(**when: str) -> Callable[[Callable[[], object]], Any]:
     return register
 
 
-@periodic(minute="*/10")
+@periodic(minute="*")
 def prune() -> None:
     prune_outputs(timezone.now())
     prune_uploads(timezone.now())
@@ -69,7 +69,7 @@ def prune_outputs(now: datetime) -> None:
 def prune_uploads(now: datetime) -> None:
     before = now - timedelta(hours=uploads.KEPT_HOURS)
     with transaction.atomic():
-        InputFile.objects.filter(sandbox__state__in=FINAL).delete()
+        InputFile.objects.exclude(sandbox__in=Sandbox.objects.filter(state__in=UNFINISHED)).delete()
         Upload.objects.filter(created_at__lt=before, inputfile=None).delete()
     kept = set(Upload.objects.values_list("id", flat=True))
     for path in settings.LAYOUT.uploads.iterdir():  # Also what a killed web process was receiving.

@@ -1,0 +1,154 @@
+"""The rules of the life cycle that need no VM."""
+
+import json
+import os
+import pickle
+from datetime import UTC, datetime, timedelta
+
+import pytest
+from django.utils import timezone
+from huey.registry import Message
+
+from appliance.access import roles
+from appliance.egress import profiles
+from appliance.errors import Conflict, Forbidden, NotFound
+from appliance.machines.client import Shape
+from appliance.sandboxes import outputs, services, tasks, transitions, uploads, work
+from appliance.sandboxes.gateway import Source
+from appliance.sandboxes.models import Sandbox, Upload
+from appliance.sandboxes.queue import JsonSerializer
+from appliance.sandboxes.worker import upkeep
+from appliance.sandboxes.worker.pool import Pool, Spare
+from appliance.sandboxes.worker.reconciler import Reconciler
+from tests.accounts import CODER, make_caller
+
+pytestmark = pytest.mark.django_db
+
+
+def running(caller, **request):
+    sandbox = services.create(caller, request)
+    transitions.move(sandbox, state="running", vm_id="a" * 20, started_at=timezone.now(), deadline=timezone.now())
+    return sandbox
+
+
+def paused(caller, **request):
+    sandbox = running(caller, **request)
+    transitions.move(sandbox, state="paused", vm_id="", snapshot_id="b" * 20, snapshot_mib=100)
+    return sandbox
+
+
+def test_of_two_moves_that_race_one_wins(agent):
+    task = tasks.submit(agent, {"command": ["true"]})
+    stale = Sandbox.objects.get(id=task.id)
+    assert transitions.end(task.id, "cancelled")
+    assert not transitions.move(stale, state="starting")
+    assert not transitions.end(task.id, "stopped")
+    assert Sandbox.objects.get(id=task.id).state == "cancelled"
+
+
+def test_only_running_work_has_a_grant(agent):
+    sandbox = services.create(agent, {"profile": "coding", "secrets": ["llm-key"]})
+    for state in ("queued", "starting", "running", "pausing", "paused", "destroyed"):
+        transitions.move(sandbox, state=state)
+        assert [grant.sandbox for grant in Source().load().grants] == [sandbox.id] * (state == "running")
+
+
+def test_others_work_is_hidden_and_watching_is_not_containing(agent, other_agent, auditor, operator):
+    id = tasks.submit(agent, {"command": ["true"]}).id
+    with pytest.raises(NotFound):
+        work.end(other_agent, "task", id)
+    with pytest.raises(Forbidden, match=r"work\.contain"):
+        work.end(auditor, "task", id)
+    assert work.end(operator, "task", id, "why not").error == "cancelled by operator: why not"
+
+
+def test_extending_again_and_again_does_not_outlast_the_role(agent):
+    sandbox = running(agent)
+    transitions.move(sandbox, started_at=timezone.now() - timedelta(seconds=3000))
+    services.extend(agent, sandbox.id, 500)
+    with pytest.raises(Forbidden, match="which is 3600, counting the 300"):
+        services.extend(agent, sandbox.id, 700)
+
+
+def test_forks_and_resumes_stay_inside_the_concurrency(coder):
+    caller = make_caller("forker", CODER | {"limits": {"concurrent": 3}})
+    sleeping, parent = paused(caller), running(caller)
+    with pytest.raises(Forbidden, match="concurrent 4"):
+        services.fork(caller, parent.id, 3)
+    assert len(services.fork(caller, parent.id, 2)) == 2
+    with pytest.raises(Forbidden, match="concurrent 4"):
+        services.resume(caller, sleeping.id)
+
+
+def test_paused_sandboxes_count_against_the_roles_disk(coder):
+    caller = make_caller("sleeper", CODER | {"limits": {"paused_mib": 600}})
+    paused(caller)
+    with pytest.raises(Forbidden, match="paused_mib 612"):
+        services.pause(caller, running(caller).id)
+
+
+def test_resume_checks_the_role_as_it_is_now(agent, system):
+    sandbox = paused(agent, memory_mib=1024)
+    roles.save(system, "coder", CODER | {"limits": {"memory_mib": 512}})
+    assert agent.still_valid()
+    with pytest.raises(Forbidden, match="memory_mib 1024"):
+        services.resume(agent, sandbox.id)
+
+
+def test_a_paused_sandbox_expires(agent, monkeypatch):
+    sandbox = paused(agent)
+    monkeypatch.setattr("appliance.machines.client.Launcher._call", lambda *_, **__: [])
+    monkeypatch.setattr("appliance.machines.client.Launcher.status", lambda _: None)
+    Reconciler().tick(0)
+    sandbox.refresh_from_db()
+    assert (sandbox.state, sandbox.snapshot_id) == ("timed_out", "")
+
+
+def test_a_profile_that_unfinished_work_uses_is_not_deleted(admin):
+    profiles.save(admin, "busy", {})
+    task = tasks.submit(admin, {"command": ["true"], "profile": "busy"})
+    with pytest.raises(Conflict, match=f"task {task.id}"):
+        profiles.delete(admin, "busy")
+
+
+def test_the_pool_gives_each_vm_once_and_yields_to_memory(base_image, monkeypatch):
+    monkeypatch.setattr("time.monotonic", lambda: 0)
+    pool, shape = Pool(), Shape(base_image.digest)
+    pool._spares = [Spare(name, shape, 0) for name in "abc"]
+    assert pool.claim(Shape(base_image.digest, vcpus=2)) is None
+    assert pool.claim(shape) == "a"
+    pool.shed(600, shape)
+    assert pool.vm_ids() == {"b"}
+    assert pool.next_job(shape, 100, quiet=True) is None
+    assert pool.next_job(shape, 600, quiet=True) == shape
+
+
+def test_retention_removes_old_outputs_and_keeps_the_record(agent):
+    old, new = (tasks.submit(agent, {"command": ["true"]}) for _ in range(2))
+    for task, age in ((old, 31), (new, 29)):
+        task.folder.mkdir()
+        (task.folder / "stdout").write_text("kept")
+        transitions.move(task, state="succeeded", ended_at=timezone.now() - timedelta(days=age))
+    upkeep.prune_outputs(timezone.now())
+    assert (old.folder.exists(), outputs.read(new, "stdout", 0)) == (False, b"kept")
+    with pytest.raises(NotFound, match="retention"):
+        outputs.open_stream(work.get(agent, "task", old.id), "stdout")
+
+
+def test_an_upload_is_kept_while_a_task_waits_for_it(agent, settings):
+    wanted, unwanted = (uploads.receive(agent, [b"x"]) for _ in range(2))
+    tasks.submit(agent, {"command": ["true"], "files": [{"path": "a", "upload": wanted.id}]})
+    stray = settings.LAYOUT.uploads / os.urandom(10).hex()
+    stray.touch()
+    upkeep.prune_uploads(timezone.now() + timedelta(days=1))
+    assert list(Upload.objects.all()) == [wanted]
+    assert [path.exists() for path in (wanted.path, unwanted.path, stray)] == [True, False, False]
+
+
+def test_the_queue_carries_json_and_never_unpickles():
+    message = Message("id", "name", datetime(2030, 1, 1, tzinfo=UTC), args=("a",), kwargs={})
+    stored = JsonSerializer().serialize(message)
+    assert json.loads(stored)["args"] == ["a"]
+    assert JsonSerializer().deserialize(stored) == message
+    with pytest.raises(ValueError):
+        JsonSerializer().deserialize(pickle.dumps(message))
