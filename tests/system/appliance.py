@@ -17,7 +17,9 @@ from appliance.cli.client import Client
 from appliance.layout import Layout
 from appliance.machines import launcher
 from appliance.machines.client import Launcher
+from appliance.machines.host import choose_runtime
 from tests.machines.launchers import eventually
+from tests.system import templates
 
 FUMEHOOD = (sys.executable, "-m", "appliance.cli")
 KEPT_SETTINGS = ("FUMEHOOD_CACHE", "FUMEHOOD_GUEST", "FUMEHOOD_FIRECRACKER", "FUMEHOOD_RUNTIME")
@@ -90,9 +92,12 @@ def _argv(command):
 
 
 class Appliance:
-    """`settings` are FUMEHOOD_* variables without the prefix. Leaving the `with` block removes all of it."""
+    """`settings` are FUMEHOOD_* variables without the prefix. Leaving the `with` block removes all of it.
 
-    def __init__(self, *arguments, command=FUMEHOOD, root=None, **settings):
+    Unless `cold`, it starts with a template for the default size.
+    """
+
+    def __init__(self, *arguments, command=FUMEHOOD, root=None, cold=False, **settings):
         self.scratch = Path(tempfile.mkdtemp(prefix="fumehood-"))
         self.scratch.chmod(0o755)
         self.layout = Layout(root or self.scratch / "data")
@@ -109,6 +114,8 @@ class Appliance:
             **{f"FUMEHOOD_{name}": str(value) for name, value in {"POOL_SIZE": 0, **settings}.items()},
         }
         self.process = None
+        if not cold and choose_runtime(self.env.get("FUMEHOOD_RUNTIME", "auto")) == "qemu":
+            templates.lend(self.layout)
 
     def __enter__(self):
         try:

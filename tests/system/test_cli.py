@@ -95,7 +95,7 @@ def test_a_full_disk_is_named(appliance, tmp_path):
 
 
 def test_the_demo_runs_and_ctrl_c_leaves_nothing():
-    with Appliance("--demo", POOL_SIZE=1) as demo:
+    with Appliance("--demo", cold=True, POOL_SIZE=1) as demo:
         eventually(lambda: "try in another terminal" in demo.log or "failed" in demo.log)
         assert '{"id": "demo-model"}' in demo.log
         assert [event["verdict"] for event in demo.admin.events(kind="egress.request")] == ["allowed", "denied"]
