@@ -21,7 +21,6 @@ log = logging.getLogger(__name__)
 
 _MAX_CONNECT = 4096
 _PARTING_SECONDS = 30  # for a guest that has stopped sending, or that is still sending a request that was refused
-_GUEST_CLOSED = {"error": "guest_closed", "why": "the guest closed the connection"}
 _NOWHERE = Destination("tcp", "", 0, b"")
 _ONLY_H2 = "the client offers only HTTP/2 (h2) or another protocol, not HTTP/1.1; gRPC needs a tcp:// rule"
 
@@ -66,7 +65,7 @@ class Connection:
             sock, self._sock = self._sock, None
             assert sock
             await self.tenant.turns.loop.connect_accepted_socket(lambda: self.guest, sock)
-            self.guest.on_lost = lambda: self.cut(Failure(*_GUEST_CLOSED.values()))
+            self.guest.on_lost = lambda: self.cut(Failure("guest_closed", "the guest closed the connection"))
             await self._serve()
             await self._part()
         except (Broken, OSError):
@@ -213,9 +212,8 @@ class Connection:
                 await self.guest.flush()
                 raise Broken(self.guest) from None
         except Broken as broken:
-            passage.outcome.update(
-                _GUEST_CLOSED if broken.stream is self.guest else {"error": "upstream_closed", "why": "it was reset"}
-            )
+            side = "guest" if broken.stream is self.guest else "upstream"
+            passage.outcome.update(error=f"{side}_closed", why=f"the {side} closed the connection")
             raise
         except asyncio.CancelledError:
             with contextlib.suppress(Broken):

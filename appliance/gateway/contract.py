@@ -1,6 +1,5 @@
 """What the gateway is given: who may do what, and where events go."""
 
-import secrets
 import socket
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, field
@@ -71,8 +70,3 @@ class Sink(Protocol):
 
     def trip(self, sandbox: str, why: str) -> None:
         """Stops a sandbox that set off its tripwire; it is already cut off. Retried if it raises."""
-
-
-def new_placeholder() -> str:
-    """A stand-in for one secret in one sandbox."""
-    return f"fumehood-placeholder-{secrets.token_hex(16)}"

@@ -94,7 +94,7 @@ class HeadReader:
 
     def __init__(self, limit: int, response: bool = False) -> None:
         self._limit = limit
-        self._parser = httptools.HttpResponseParser(None) if response else httptools.HttpRequestParser(None)  # type: ignore[arg-type]
+        self._parser = httptools.HttpResponseParser(None) if response else httptools.HttpRequestParser(None)
         self._seen = b""
 
     def feed(self, data: bytes) -> tuple[bytes, bytes] | None:

@@ -131,4 +131,4 @@ class Journal:
         self._entries[:0] = kept
         if not self.broken:
             self.broken = True
-            self._on_failure()
+            self._loop.call_soon(self._on_failure)  # after the waiters above have heard

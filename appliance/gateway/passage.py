@@ -98,7 +98,7 @@ class Passage:
     def fail(self, failure: Failure) -> bool:
         """Notes the failure for the result. Whether the guest could still be told of it."""
         self.outcome.update(error=failure.code, why=failure.why)
-        if self.answered or not self.event:
+        if self.answered or not (self.event or failure.denial):
             return False
         self.guest.write(replies.failed(self.request, failure, self.tenant.grant.profile_name, self.event))
         self.outcome["status"], self.answered = failure.status, True

@@ -23,7 +23,7 @@ def denied(request: Request, decision: Decision, profile: str, event: int | None
     text = (
         f"Fumehood denied this request to {_place(request)}: {decision.why}.\n"
         f"Reason: {decision.reason}\nProfile: {printable(profile)}\n"
-        f"Event: {event or 'counted with other denials'}\n"
+        f"Event: {event or 'see the audit trail'}\n"
     )
     return _reply(_status(decision), f"X-Fumehood-Reason: {decision.reason}", text, request.method, close)
 

@@ -22,6 +22,7 @@ from appliance.policy.decisions import refusal
 if TYPE_CHECKING:
     from appliance.gateway.connection import Connection
 
+MINTING = 64, 20  # A certificate costs far more than a request: a sandbox gets so many at once, and so many a second.
 UNWRITABLE = refusal(Reason.UNAVAILABLE, "the audit trail cannot be written")
 _UNREADABLE = refusal(Reason.UNAVAILABLE, "the gateway cannot read its policy")
 _TRIPPED = refusal(Reason.LIMIT, "this sandbox set off its profile's tripwire (stop_after_denials)")
@@ -45,7 +46,7 @@ class Tenant:
         self.events = Events(grant)
         self.connections: set[Connection] = set()
         self.turns = Turns()
-        self.minting = Allowance(burst=64, per_second=20)  # A certificate costs far more than a request.
+        self.minting = Allowance(*MINTING)
         self.resolver = Resolver(commons.lookup, commons.limits)
         self.pool = Pool(commons.dial, self.turns, commons.limits)
         self.denials = Denials(commons.journal, commons.limits)

@@ -44,7 +44,7 @@ class Server:
                 threading.Thread(target=self._run, args=(sock,), daemon=True).start()
 
     def _run(self, sock):
-        with sock, sock.dup() as own, contextlib.suppress(OSError, EOFError, http.client.HTTPException):
+        with sock, sock.dup() as own, contextlib.suppress(OSError, EOFError, ValueError, http.client.HTTPException):
             self._serve(own)
         self._open.discard(sock)
 
