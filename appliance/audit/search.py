@@ -16,6 +16,7 @@ from appliance.errors import Invalid, nearest
 VERDICTS = ("allowed", "denied")
 LARGEST_ID = 2**63 - 1
 _LONGEST_VALUE = 300
+_PROBE = 2000
 
 
 @dataclass(frozen=True)
@@ -101,7 +102,7 @@ def ids(filters: Filters, page: Page, scope: Q | None = None) -> list[int]:
 
 def queries(filters: Filters, after: int = 0, before: int | None = None) -> list[QuerySet[Event]]:
     """Disjoint queries that together give the events, each along one run of one index."""
-    query = Event.objects.filter(_id_range(filters, after, before))
+    query = in_range = Event.objects.filter(_id_range(filters, after, before))
     if filters.since:
         query = query.filter(time__gte=filters.since)
     if filters.until:
@@ -111,11 +112,20 @@ def queries(filters: Filters, after: int = 0, before: int | None = None) -> list
     if filters.profile:
         query = query.exclude(verdict="")
     wanted = _wanted(filters)
-    leader = next((column for column in INDEXED if column in wanted and _is_indexed(column, wanted[column])), None)
+    usable = [column for column in INDEXED if column in wanted and _is_indexed(column, wanted[column])]
+    if len(usable) > 1 and "sandbox" not in usable:
+        usable.sort(key=lambda column: _density(in_range.filter(INDEXED[column]), column, wanted[column]))
+    leader = next(iter(usable), None)
     query = query.filter(**{f"{column}__in": values for column, values in wanted.items() if column != leader})
     if leader is None:
         return [query]
     return [query.filter(INDEXED[leader], **{leader: value}) for value in wanted[leader]]
+
+
+def _density(indexed: QuerySet[Event], column: str, values: list[str]) -> int:
+    """The id that a fixed number of steps down an index comes to: the lower, the rarer these values are."""
+    runs = (indexed.filter(**{column: value}).order_by("-id").values_list("id", flat=True) for value in values)
+    return max((id for run in runs for id in run[_PROBE : _PROBE + 1]), default=0)
 
 
 def _wanted(filters: Filters) -> dict[str, list[str]]:

@@ -17,7 +17,7 @@ from appliance.egress import explain, grants, profiles
 from appliance.errors import NotFound
 from appliance.policy.index import RuleSet
 
-MOST_REQUESTS = 100_000
+MOST_REQUESTS = 20_000
 MOST_DESTINATIONS = 1000
 MOST_CHANGES = 500
 # These are denied whatever the rules say.

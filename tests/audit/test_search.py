@@ -106,6 +106,13 @@ def test_each_filter_seeks_in_its_index_and_sorts_nothing(trail, given, index):
         assert "TEMP B-TREE" not in plan
 
 
+def test_of_two_filters_the_rarer_leads(trail, monkeypatch):
+    monkeypatch.setattr(search, "_PROBE", 3)
+    chain.append([request()] * 10)
+    for agent, host, index in (("other", "api.corp.example", "actor"), ("bot", "elsewhere.example", "host")):
+        assert f"event_{index}" in search.queries(Filters(agent=agent, host=host))[0].explain()
+
+
 @pytest.mark.parametrize(
     ("text", "moment"),
     [
