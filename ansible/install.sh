@@ -14,7 +14,7 @@ Installs Fumehood from this bundle, or upgrades it. A later run remembers the na
   --certificate FILE   the site's certificate chain, in PEM (default: a self-signed one)
   --key FILE           that certificate's key, in PEM, with no passphrase
   --site FILE          a site.yaml to apply
-  --drain-timeout S    how long an upgrade waits for running work (default: 600)
+  --drain-timeout S    how long an upgrade waits for tasks (default: 600)
   --check              check the bundle and the host, and change nothing
   --uninstall          remove Fumehood, and keep its data, settings and backups
   --purge              with --uninstall: delete those too
@@ -71,7 +71,7 @@ if [[ $action == check ]]; then
     exit
 fi
 
-if [[ ! -e /usr/lib/python3.13/ssl.py || ! -e /usr/bin/python3 ]]; then
+if [[ $(dpkg-query --show --showformat '${db:Status-Status}' python3 2>/dev/null) != installed ]]; then
     echo "Installing Python from the bundle"
     bash "$bundle/ansible/scripts/packages.sh" "$bundle" python3 >/dev/null
 fi
@@ -92,5 +92,5 @@ END
 
 export LC_ALL=C.UTF-8 ANSIBLE_CONFIG=$bundle/ansible/ansible.cfg ANSIBLE_HOME=$work/home ANSIBLE_REMOTE_TMP=$work/tmp
 # Through a pipe, since Ansible refuses a terminal that another program left non-blocking.
-"$work/bin/python" -I -m ansible playbook --inventory localhost, --connection local --extra-vars "@$work/options.json" \
-    "$bundle/ansible/$action.yml" </dev/null 2>&1 {lock}<&- | cat
+"$work/bin/python" -I -W ignore -m ansible playbook --inventory localhost, --connection local \
+    --extra-vars "@$work/options.json" "$bundle/ansible/$action.yml" </dev/null 2>&1 {lock}<&- | cat

@@ -8,13 +8,13 @@
 
 - name: Apply the site's configuration
   ansible.builtin.shell:
-    cmd: set -o pipefail; base64 --decode | {{ release }}/bin/fumehood apply /dev/stdin
+    cmd: set -o pipefail; base64 --decode | {{ release }}/bin/fumehood apply -
     executable: /bin/bash
     # As bytes, since Fumehood reads encodings that Ansible's lookups do not.
     stdin: "{{ lookup('ansible.builtin.pipe', 'base64 <' ~ fumehood_site | quote) }}"
   when: fumehood_site is defined
   register: applied
-  changed_when: "'othing changed' not in applied.stdout"
+  changed_when: "'no changes;' not in applied.stdout"
 
 - name: Say where to go
   ansible.builtin.debug:

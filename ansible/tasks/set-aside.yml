@@ -1,7 +1,7 @@
 ---
 - name: Stop and back up the old release, or carry on with it
   block:
-    - name: Wait for running work to end
+    - name: Wait for the accepted tasks to end
       ansible.builtin.command: "{{ old_release }}/bin/fumehood drain --timeout {{ fumehood_drain_timeout | default(600) | int }}"
       when: host.running
       changed_when: true

@@ -10,3 +10,8 @@ IMAGES = ("images",)
 
 def loose_files(layout: Layout) -> tuple[str, ...]:
     return (layout.admin_password.name, layout.admin_token.name)
+
+
+def belongs(name: str) -> bool:
+    """The folders among the images hold the guest's kernel and agent, which come from the release."""
+    return not (name.startswith("images/") and name.count("/") > 1)

@@ -110,7 +110,8 @@ def _extract(archive: tarfile.TarFile, member: tarfile.TarInfo, staged: Layout, 
     # Anyone who knows a recipient's public key can make a file that decrypts, so its names are not trusted.
     steps = PurePosixPath(member.name).parts
     expected = member.name in contents.loose_files(staged) or (len(steps) > 1 and steps[0] in parts)
-    content = archive.extractfile(member) if member.isfile() and expected and ".." not in steps else None
+    safe = member.isfile() and ".." not in steps and contents.belongs("/".join(steps))
+    content = archive.extractfile(member) if expected and safe else None
     if not content:
         raise Invalid(f"the backup holds {member.name!r}, which no backup of Fumehood's does")
     path = staged.root / member.name
@@ -135,10 +136,14 @@ def _check_database(staged: Layout) -> None:
 def _hand_over(folder: Path, owners: Owners | None) -> None:
     """Owners and modes are this host's, whatever they were where the backup was taken."""
     process, mode = FOLDERS[folder.name]
+    mode = mode if owners else 0o700
     for path in [folder, *folder.rglob("*")]:
         if owners:
             os.chown(path, getattr(owners, process), owners.group)
-        path.chmod((mode if owners else 0o700) & (0o7777 if path.is_dir() else 0o666))
+        if path.is_dir():
+            path.chmod(mode)
+        else:  # Every jail reads an image, through a hard link.
+            path.chmod(0o444 if folder.name in contents.IMAGES else mode & 0o666)
 
 
 def _swap(work: Path, root: Path, names: Sequence[str]) -> Path | None:

@@ -50,7 +50,8 @@ def save(layout: Layout, target: Path, lock: envelope.Lock, *, outputs: bool = F
                 for part in parts:
                     if part not in ("db", "checkpoints"):
                         for name, file in _files(layout, part):
-                            _add_file(archive, name, file)
+                            if contents.belongs(name):
+                                _add_file(archive, name, file)
                 for name in contents.loose_files(layout):
                     if (layout.root / name).exists():
                         _add_bytes(archive, name, (layout.root / name).read_bytes())

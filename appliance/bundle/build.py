@@ -13,7 +13,9 @@ from appliance import images
 from appliance.bundle import debs, inventory, manifest, vmm, wheels
 from appliance.bundle.inventory import Component
 from appliance.errors import Invalid, Unavailable
+from appliance.images import debian
 from appliance.images.cache import Progress, fingerprint
+from appliance.images.firecracker import RELEASE, download
 from appliance.layout import cache_folder
 
 CHECKOUT = Path(__file__).parents[2]
@@ -37,7 +39,7 @@ def build(
         stage.mkdir()
         components = _add_firecracker(stage, firecracker, progress) if runtime == "firecracker" else []
         python = _add_debian(stage, runtime, progress)
-        components += inventory.of_debian((stage / "debs" / "Packages").read_text(), "debs/")
+        components += inventory.of_debian(debian.packages((stage / "debs" / "Packages").read_text()), "debs/")
         components += _add_installer(stage, source, python, progress)
         components += _add_release(stage, source, work, python, progress)
         components += _add_guest(stage, progress)
@@ -60,8 +62,6 @@ def build(
 def _check(source: Path, runtime: str, firecracker: Path | None, signing_key: Path | None) -> None:
     if runtime not in debs.FOR_RUNTIME:
         raise Invalid(f"the runtime is firecracker or qemu, not {runtime!r}")
-    if firecracker and runtime == "qemu":
-        raise Invalid("a bundle for qemu holds no Firecracker; leave out --firecracker or --runtime")
     for file in (firecracker, signing_key):
         if file and not file.exists():
             raise Invalid(f"{file} does not exist")
@@ -74,9 +74,7 @@ def _check(source: Path, runtime: str, firecracker: Path | None, signing_key: Pa
 def _add_firecracker(stage: Path, supplied: Path | None, progress: Progress) -> list[Component]:
     if supplied:
         return vmm.add(supplied, stage / "firecracker")
-    from appliance.images import firecracker
-
-    return vmm.add(firecracker.download(progress), stage / "firecracker", firecracker.RELEASE.removeprefix("v"))
+    return vmm.add(download(progress), stage / "firecracker", RELEASE.removeprefix("v"))
 
 
 def _add_debian(stage: Path, runtime: str, progress: Progress) -> list[str]:
@@ -111,10 +109,8 @@ def _add_release(stage: Path, source: Path, work: Path, python: Sequence[str], p
 
 
 def _add_guest(stage: Path, progress: Progress) -> list[Component]:
-    guest = images.build_guest(progress)
-    shutil.copytree(guest.folder, stage / "guest", copy_function=shutil.copyfile)
-    drives = (guest.system_drive, guest.base_image)
-    return [component for drive in drives for component in inventory.of_image(drive, f"guest/{drive.name}")]
+    drives = images.build_guest(progress).export(stage / "guest").packages()
+    return [part for name, packages in drives.items() for part in inventory.of_debian(packages, f"guest/{name}")]
 
 
 def _describe(stage: Path, runtime: str, components: list[Component]) -> str:

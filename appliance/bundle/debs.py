@@ -12,7 +12,11 @@ from appliance.images.cache import Progress, cached, fingerprint
 from appliance.machines.programs import find_program, run_program
 
 KEYRING = Path("/usr/share/keyrings/debian-archive-keyring.gpg")
-NEEDED = ("python3", "nginx", "openssl", "ca-certificates", "e2fsprogs", "squashfs-tools", "util-linux", "passwd")
+NEEDED = (
+    *("python3", "nginx", "openssl", "ca-certificates", "passwd"),
+    *("e2fsprogs", "util-linux"),  # To start VMs.
+    *("squashfs-tools", "umoci"),  # To import images.
+)
 FOR_RUNTIME = {"firecracker": (), "qemu": ("qemu-system-x86",)}
 
 

@@ -6,13 +6,12 @@ import zipfile
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from datetime import datetime
-from email.parser import BytesParser, Parser
+from email.parser import BytesParser
 from pathlib import Path
 from typing import Any
 from urllib.parse import quote
 
 from appliance.bundle.manifest import sha256
-from appliance.machines.programs import find_program, run_program
 
 LICENCE_FILE = re.compile(r"\.dist-info/(licenses/.*[^/]|(LICEN[CS]E|COPYING|NOTICE)[^/]*)$", re.IGNORECASE)
 
@@ -42,21 +41,13 @@ def of_wheel(wheel: Path, place: str) -> Component:
     return Component(place, name, version, purl, sha256(wheel), licence, "\n".join(texts))
 
 
-def of_debian(index: str, place: str) -> Iterator[Component]:
-    """The packages of an apt index, or of dpkg's status file."""
-    for paragraph in index.strip().split("\n\n"):
-        fields = Parser().parsestr(paragraph, headersonly=True)
-        name, version = fields["Package"], fields["Version"]
-        source = quote(fields.get("Source", name).split()[0])
-        qualifiers = f"arch={fields['Architecture']}&distro=debian-13&upstream={source}"
+def of_debian(packages: Iterable[dict[str, str]], place: str) -> Iterator[Component]:
+    for package in packages:
+        name, version = package["name"], package["version"]
+        qualifiers = f"arch={package['architecture']}&distro=debian-13&upstream={quote(package['source'])}"
         purl = f"pkg:deb/debian/{quote(name)}@{quote(version, safe=':')}?{qualifiers}"
-        notice = f"See /usr/share/doc/{name}/copyright in it. Debian publishes its source."
-        yield Component(place, name, version, purl, fields.get("SHA256", ""), notice=notice)
-
-
-def of_image(image: Path, place: str) -> Iterator[Component]:
-    status = run_program(find_program("unsquashfs", "squashfs-tools"), "-cat", image, "var/lib/dpkg/status")
-    return of_debian(status.decode(), place)
+        notice = f"See /usr/share/doc/{name}/copyright in it. Debian publishes its source as {package['source']}."
+        yield Component(place, name, version, purl, notice=notice)
 
 
 def sbom(components: Iterable[Component], version: str, built: datetime) -> str:

@@ -80,7 +80,9 @@ def _settle(layout: Layout) -> None:
         raise Unavailable("the data is in place, but not ready; mend the cause above, and run `fumehood init`")
     setup_django(layout)
     from appliance.audit import verification
+    from appliance.store.models import Setting
 
+    Setting.write("draining", False)  # An upgrade takes its backup while drained.
     if verification.verify().ok:
         print("The audit chain verifies.")
     else:

@@ -13,7 +13,11 @@ def bundle(
         str, typer.Option(help="firecracker, or qemu for a trial on a host without KVM.")
     ] = "firecracker",
     firecracker: Annotated[
-        Path | None, typer.Option(help="A release archive, or a folder with firecracker and jailer, to use instead.")
+        Path | None,
+        typer.Option(
+            envvar="FUMEHOOD_FIRECRACKER",
+            help="A release archive, or a folder with firecracker and jailer, to use instead.",
+        ),
     ] = None,
     sign: Annotated[Path | None, typer.Option(help="An SSH key to sign the manifest with.")] = None,
     source: Annotated[Path | None, typer.Option(help="A checkout of Fumehood, if not this one.")] = None,

@@ -1,0 +1,1 @@
+"""What `fumehood doctor --containment` runs: probes inside a sandbox, and the servers that they aim at."""

@@ -1,0 +1,59 @@
+"""Builds the bundles. With FUMEHOOD_TEST_BUNDLE=FOLDER they are kept there, and any that is there already is reused."""
+
+import os
+import re
+import shutil
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+from appliance import environment
+from appliance.bundle.build import CHECKOUT
+
+SOURCES = ("appliance", "webui", "rootfs", "ansible", "docs", "README.md", "pyproject.toml", "requirements.lock")
+
+
+class Bundles:
+    def __init__(self, folder, scratch):
+        self.folder, self.scratch = folder, scratch
+
+    def build(self, name, *options, version=None, files=None):
+        """FOLDER/NAME.tar, from this checkout, or from a copy of it with another version and more files."""
+        file = self.folder / f"{name}.tar"
+        if not file.exists():
+            source = self._variant(name, version, files or {}) if version else CHECKOUT
+            command = [sys.executable, "-m", "appliance.cli", "bundle", "--source", source, "--output", self.folder]
+            built = subprocess.run([*command, *options], check=True, stdout=subprocess.PIPE, text=True)
+            Path(built.stdout.strip()).rename(file)
+        assert file.stat().st_size < 2**30
+        return file
+
+    def _variant(self, name, version, files):
+        source = self.scratch / name
+        source.mkdir()
+        subprocess.run(["cp", "-a", *SOURCES, source], cwd=CHECKOUT, check=True)
+        package = source / "appliance/__init__.py"
+        package.write_text(re.sub(r'__version__ = ".*"', f'__version__ = "{version}"', package.read_text()))
+        for path, text in files.items():
+            (source / path).write_text(text)
+        return source
+
+
+@pytest.fixture(scope="session")
+def bundles(tmp_path_factory):
+    if os.geteuid():
+        pytest.fail("the install tests build and boot Debian hosts, which needs root: sudo make test-install")
+    scratch = tmp_path_factory.mktemp("bundles")
+    folder = Path(environment.text("TEST_BUNDLE") or scratch).absolute()
+    folder.mkdir(exist_ok=True)
+    yield Bundles(folder, scratch)
+    shutil.rmtree(scratch)
+
+
+@pytest.fixture(scope="module")
+def host_folder(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("host")
+    yield folder
+    shutil.rmtree(folder)

@@ -1,0 +1,221 @@
+"""One host's life, in order, in a container with the qemu runtime. Each test needs those before it."""
+
+import ast
+import os
+import re
+import shlex
+import subprocess
+import sys
+
+import pytest
+
+from appliance import __version__
+from appliance.bundle.build import CHECKOUT
+from tests.images import archives
+from tests.install import example
+from tests.install.hosts import Container, eventually
+
+pytestmark = [pytest.mark.install, pytest.mark.timeout(1800)]
+
+STATE = """
+find /etc /opt /usr/local /var/lib/dpkg /var/backups -mindepth 1 -printf '%p %s %T@ %m %u\\n' | sort | sha256sum
+systemctl show --property MainPID --value 'fumehood-*' | sort
+"""
+
+# Not atomic, so only the backup can undo what it did.
+FAILING_MIGRATION = """
+from django.db import migrations
+class Migration(migrations.Migration):
+    atomic = False
+    dependencies = [("store", "LATEST"), ("access", "__latest__")]
+    operations = [migrations.RunSQL("DELETE FROM access_token"), migrations.RunSQL("SELECT * FROM no_such_table")]
+"""
+WORKING_MIGRATION = """
+from django.db import migrations
+class Migration(migrations.Migration):
+    dependencies = [("store", "LATEST")]
+    operations = [migrations.RunSQL("CREATE TABLE added_later (x integer)")]
+"""
+SITE_ADDRESS = example.through_nginx("https://localhost:9443", "ca.crt")
+
+
+@pytest.fixture(scope="module")
+def host(host_folder, bundles):
+    bundles.build("qemu", "--runtime", "qemu")
+    host = Container(host_folder, bundles.folder)
+    yield host
+    host.close()
+
+
+def later_bundle(bundles, version, migration):
+    folder = "appliance/store/migrations"
+    latest = max(path.stem for path in (CHECKOUT / folder).glob("0*.py"))
+    files = {f"{folder}/9999_later.py": migration.replace("LATEST", latest)}
+    return bundles.build(f"qemu-{version}", "--runtime", "qemu", version=version, files=files)
+
+
+def unpack(host, name, folder):
+    host.run(f"mkdir '{folder}' && tar -xf /media/{name}.tar --strip-components 1 -C '{folder}'")
+
+
+def post(host, route, body):
+    script = f"from appliance.cli.client import Client; print(Client.configured().post({route!r}, {body!r}))"
+    return ast.literal_eval(host.run(f"/opt/fumehood/current/bin/python -c {shlex.quote(script)}"))
+
+
+@pytest.fixture(scope="module")
+def sandbox(host):
+    """Runs a script in one long-lived sandbox, which has the file `kept`."""
+    route = f"sandboxes/{post(host, 'sandboxes/', {'timeout': 3600})['id']}/commands/"
+
+    def run(script):
+        return post(host, route, {"command": ["sh", "-c", script]})["stdout"]
+
+    run("echo still here > kept")
+    return run
+
+
+def refused(host, command):
+    done = host.attempt(command)
+    print(done.output)
+    assert done.code != 0
+    return done.output
+
+
+def test_a_damaged_bundle_changes_nothing(host):
+    assert host.run("tail -n +3 /proc/net/dev | cut -d : -f 1").split() == ["lo"]
+    unpack(host, "qemu", "damaged")
+    before = host.run(STATE)
+    host.run("printf X | dd of=damaged/release.tar.gz bs=1 seek=9999 conv=notrunc; rm damaged/debs/nginx_*")
+    said = refused(host, "damaged/install.sh")
+    assert all(part in said for part in ("damaged or incomplete", "release.tar.gz", "debs/nginx_"))
+    assert host.run(STATE) == before
+    host.run("rm -r damaged")
+
+
+def test_install(host):
+    unpack(host, "qemu", "first {{ bundle }}")
+    host.write({"first.yaml": "profiles: {docs: {allow: [wiki.corp.example]}}"})
+    said = host.run("umask 077; first*/install.sh --site first.yaml")
+    assert "https://appliance/" in said
+    assert "/var/lib/fumehood/admin.password" in said
+    assert "allowed" in host.run("fumehood explain docs https://wiki.corp.example/").lower()
+    example.configure(host)
+    example.run(host)
+
+
+def test_a_second_run_changes_nothing(host):
+    before = host.run(STATE)
+    assert "changed=0 " in host.run("first*/install.sh --site first.yaml")
+    assert host.run(STATE) == before
+
+
+def test_the_hardened_worker_imports_an_image(host):
+    (host.root / "root/tiny.tar").write_bytes(archives.saved(archives.tar(archives.entry("hello", b"hello"))))
+    host.run("fumehood image import tiny tiny.tar")
+    assert "tiny" in host.run("fumehood image list")
+
+
+def test_the_console_is_served_with_its_assets(host):
+    def get(path):
+        trust = "ssl.create_default_context(cafile='/etc/fumehood/tls/self-signed-appliance.crt')"
+        fetch = f"urllib.request.urlopen('https://appliance{path}', context={trust}).read().decode()"
+        return host.run(f'python3 -c "import ssl, urllib.request; print({fetch})"')
+
+    page = get("/")
+    assert 'type="password"' in page
+    assert "{" in get(re.search(r'href="(/static/[^"]+\.css[^"]*)"', page)[1])
+
+
+def test_nginx_passes_a_large_upload_and_output_as_it_comes(host):
+    host.run("head -c 40M /dev/urandom > large")
+    assert host.run(example.through_nginx() + "fumehood run --copy large -- md5sum large") == host.run("md5sum large")
+    # The task never ends by itself, so its first line can only have come unbuffered.
+    host.run(
+        example.through_nginx() + "set -m; fumehood run -- sh -c 'echo first; sleep 900' > stream 2>&1 & echo $! > pid"
+    )
+    eventually(lambda: "first" in host.attempt("cat stream").output, 120, "a running task's output")
+
+
+def test_an_upgrade_does_not_begin_while_work_runs(host, bundles):
+    later_bundle(bundles, "900.0.0", FAILING_MIGRATION)
+    unpack(host, "qemu-900.0.0", "failing")
+    assert "did not begin" in refused(host, "failing/install.sh --drain-timeout 2")
+    host.run("kill -INT $(cat pid)")
+    example.run(host)
+
+
+def test_an_upgrade_whose_migration_fails_goes_back(host, sandbox):
+    said = refused(host, "failing/install.sh --port 9443")
+    assert "was undone" in " ".join(said.split())
+    assert "no_such_table" in said
+    assert host.run("fumehood --version").split() == ["fumehood", __version__]
+    example.run(host)  # At the old port, with a token that the migration deleted.
+    assert sandbox("cat kept") == "still here\n"
+    host.run("rm -r failing")
+
+
+def test_an_upgrade_from_a_control_node(host, bundles, sandbox, tmp_path):
+    bundle = later_bundle(bundles, "900.0.1", WORKING_MIGRATION)
+    subprocess.run(["ssh-keygen", "-q", "-t", "ed25519", "-N", "", "-f", tmp_path / "id"], check=True)
+    host.run("mkdir -p .ssh /run/sshd")
+    host.write({".ssh/authorized_keys": (tmp_path / "id.pub").read_text()})
+    # Real SSH, over a pipe to an sshd in the container.
+    (tmp_path / "ssh_config").write_text(
+        f"ProxyCommand {shlex.join(host.inside('/usr/sbin/sshd', '-i', '-o', 'UsePAM=no'))}\n"
+        f"IdentityFile {tmp_path}/id\nUserKnownHostsFile {tmp_path}/known\nStrictHostKeyChecking accept-new\n"
+    )
+    (tmp_path / "inventory").write_text(
+        f"appliance ansible_user=root ansible_become=false ansible_ssh_args='-F {tmp_path}/ssh_config'"
+        f" fumehood_archive={bundle} fumehood_name=console.corp.example fumehood_port=9443"
+        f" fumehood_certificate={host.root}/root/console.crt fumehood_key={host.root}/root/console.key\n"
+    )
+    playbook = [sys.executable, "-m", "ansible", "playbook", "--inventory", tmp_path / "inventory", "install.yml"]
+    variables = os.environ | {"LC_ALL": "C.UTF-8", "ANSIBLE_HOME": str(tmp_path)}
+    done = subprocess.run(playbook, cwd=CHECKOUT / "ansible", env=variables, input="", capture_output=True, text=True)
+    assert done.returncode == 0, done.stdout + done.stderr
+    assert "https://console.corp.example:9443/" in done.stdout
+    assert host.run("fumehood --version").split() == ["fumehood", "900.0.1"]
+    query = (
+        "import sqlite3; sqlite3.connect('/var/lib/fumehood/db/fumehood.sqlite3').execute('SELECT x FROM added_later')"
+    )
+    host.run(f"python3 -c {shlex.quote(query)}")
+    assert sandbox("cat kept") == "still here\n"
+    example.run(host, SITE_ADDRESS)
+
+
+def test_a_downgrade_is_refused(host):
+    before = host.run(STATE)
+    assert "a downgrade is refused" in refused(host, "first*/install.sh")
+    assert host.run(STATE) == before
+
+
+def test_restore_over_a_wiped_data_folder(host):
+    host.run(
+        "echo a long passphrase > passphrase; fumehood backup --passphrase-file passphrase --outputs --images kept"
+    )
+    assert "is running" in refused(host, "fumehood restore --replace --passphrase-file passphrase kept")
+    host.run("/opt/fumehood/current/bin/stop; rm -r /var/lib/fumehood")
+    assert "passphrase is wrong" in refused(host, "fumehood restore --passphrase-file site.yaml kept")
+    host.run("test ! -e /var/lib/fumehood; fumehood restore --passphrase-file passphrase kept")
+    host.run("systemctl start fumehood.target")
+    host.wait_until_ready()
+    example.run(host, SITE_ADDRESS)
+    host.run("fumehood audit verify")
+    assert "tiny" in host.run("fumehood image list")
+
+
+def test_uninstall_keeps_the_data_unless_told(host):
+    unpack(host, "qemu-900.0.1", "latest")
+    host.run("latest/install.sh --uninstall")
+    assert host.run("find /opt /usr/local/bin /etc/systemd/system -name '*fumehood*'") == ""
+    assert host.attempt("grep -E '^(qemu|nginx)' /proc/[0-9]*/comm").output == ""
+
+    host.run("latest/install.sh")  # It remembers the port and the certificate, too.
+    example.run(host, SITE_ADDRESS)
+
+    host.run("latest/install.sh --uninstall --purge")
+    assert (
+        host.run("find /opt /etc /var/lib /var/backups -name '*fumehood*'; ! grep fumehood /etc/passwd /etc/group")
+        == ""
+    )
