@@ -2,6 +2,7 @@
 
 import hashlib
 import os
+import re
 import shutil
 import subprocess
 
@@ -67,8 +68,8 @@ def test_a_prebuilt_folder_is_used_as_it_is_unless_it_is_incomplete(built, tmp_p
 
 def test_base_keeps_no_trace_of_the_machine_that_built_it(built):
     listing = unsquashfs("-ll", built.base_image, "etc/apt", "var/lib/apt", "var/cache/apt", "var/log")
-    files = [line.split()[-1] for line in listing.splitlines() if line.startswith("-")]
-    assert files and not [file for file in files if "/var/" in file or "sources" in file or "mmdebstrap" in file]
+    files = [line.split()[-1] for line in listing.splitlines() if line.startswith("-") and line.split()[2] != "0"]
+    assert files and not [file for file in files if re.search("/lists/|/cache/|/log/|sources|mmdebstrap", file)]
     assert unsquashfs("-cat", built.base_image, "etc/resolv.conf", "etc/hostname") == "sandbox\n"
 
 

@@ -42,9 +42,9 @@ def build_root(guest, progress=silent):
         progress("emulated KVM host: packing Python and its packages")
         command = [find_program("sqfstar", "squashfs-tools"), "-quiet", "-no-progress", "-comp", "lz4"]
         command += ["-all-root", "-root-mode", "755", "-root-uid", "0", "-root-gid", "0", folder / "root.squashfs"]
-        with subprocess.Popen(command, stdin=subprocess.PIPE) as packer:
-            with tarfile.open(fileobj=packer.stdin, mode="w|") as tar:
-                _fill(Packer(tar), guest)
+        packer = subprocess.Popen(command, stdin=subprocess.PIPE)
+        with packer, tarfile.open(fileobj=packer.stdin, mode="w|") as tar:
+            _fill(Packer(tar), guest)
         assert packer.returncode == 0, "sqfstar failed"
 
     return cached("kvm-host", key, build, progress) / "root.squashfs"

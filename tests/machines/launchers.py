@@ -12,8 +12,10 @@ from appliance.machines import launcher
 from appliance.machines.client import Launcher, LauncherDown, Shape
 from appliance.machines.guest import Guest
 from appliance.machines.templates import build_template
+from tests.kvmhost import inside
 
-PATIENCE = 120
+PATIENCE = 300
+PAUSE = 0.25 if inside() else 0.02  # In an emulated host, eager polling starves what it waits for.
 
 
 def new_id():
@@ -25,7 +27,7 @@ def eventually(condition, timeout=PATIENCE):
     give_up = time.monotonic() + timeout
     while not (value := condition()):
         assert time.monotonic() < give_up, f"still not so after {timeout} s"
-        time.sleep(0.02)
+        time.sleep(PAUSE)
     return value
 
 

@@ -84,7 +84,8 @@ class Bench:
 def read_exactly(stream, size):
     data = b""
     while len(data) < size:
-        assert (chunk := stream.recv(size - len(data)))
+        chunk = stream.recv(size - len(data))
+        assert chunk
         data += chunk
     return data
 
