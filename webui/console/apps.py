@@ -1,0 +1,13 @@
+"""Ties the console's own guards of a sign-in to the reset of a password."""
+
+from django.apps import AppConfig
+
+
+class Console(AppConfig):
+    name = "webui.console"
+
+    def ready(self) -> None:
+        from appliance.access import accounts
+        from webui.console import authenticator
+
+        accounts.sign_in_reset.connect(authenticator.start_afresh)

@@ -1,0 +1,65 @@
+"""Decides whether a browser's session may see pages yet, or still: signed in, not idle, and with its second factor."""
+
+import time
+from typing import Any
+from urllib.parse import urlencode
+
+from django.contrib import auth, messages
+from django.http import HttpRequest, HttpResponse
+from django.shortcuts import redirect
+from django.urls import reverse
+from django_htmx.http import HttpResponseClientRedirect
+
+from appliance.access.callers import Caller
+from appliance.site import sections
+from webui.api import reading
+from webui.console import authenticator
+
+SEEN = "seen"
+_NOTED_EVERY = 10  # Seconds. Noting each request would make every page a write.
+
+
+def address(request: HttpRequest) -> str:
+    return reading.source(request.META)
+
+
+def caller_of(request: Any) -> Caller:
+    account = request.user._wrapped if hasattr(request.user, "_wrapped") else request.user
+    return Caller(account, source=address(request))
+
+
+def note_activity(request: HttpRequest) -> None:
+    request.session[SEEN] = time.time()
+
+
+def detour(request: Any, stage: str = "") -> HttpResponse | None:
+    """Where the browser must go first, if anywhere. `stage` is the name of the page at hand, if that is such a place."""
+    if not request.user.is_authenticated:
+        return _send(request, "sign-in")
+    rules = sections.read("sign_in")
+    idle = time.time() - request.session.get(SEEN, 0)
+    if idle > rules["idle_minutes"] * 60:
+        auth.logout(request)
+        messages.info(request, "You were signed out because you were idle.")
+        return _send(request, "sign-in")
+    # A page that refreshes itself is no sign of a person.
+    if idle > _NOTED_EVERY and not (request.htmx and request.method == "GET"):
+        note_activity(request)
+
+    if request.user.is_verified():
+        return None
+    if authenticator.device_of(request.user):
+        owed = "second-factor"
+    else:
+        owed = "authenticator" if rules["require_totp"] else stage
+    return None if owed == stage else _send(request, owed)
+
+
+def _send(request: Any, page: str) -> HttpResponse:
+    back = request.get_full_path() if request.method == "GET" else ""
+    if request.htmx:
+        back = request.htmx.current_url_abs_path or ""
+    url = reverse(f"console:{page}")
+    if back and back != reverse("console:overview"):
+        url += "?" + urlencode({"next": back})
+    return HttpResponseClientRedirect(url) if request.htmx else redirect(url)

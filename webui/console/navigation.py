@@ -1,0 +1,63 @@
+"""The menu, and the permissions of which each of its pages needs one."""
+
+from dataclasses import dataclass
+from typing import Any
+
+from appliance.access.callers import Caller
+from appliance.access.permissions import PERMISSIONS
+from appliance.egress import inbox, lockdown
+
+ALL_WORK = ("work.view_all", "audit.view")
+NEEDS: dict[str, tuple[str, ...]] = {
+    "overview": (),
+    "tasks": ("tasks.submit", *ALL_WORK),
+    "sandboxes": ("sandboxes.create", *ALL_WORK),
+    "denials": ("audit.view", "profiles.manage"),
+    "audit": (),  # Everybody sees their own events.
+    "profiles": ("config.view", "profiles.manage"),
+    "secrets": ("config.view", "secrets.manage"),
+    "roles": ("config.view", "access.manage"),
+    "agents": ("config.view", "access.manage", "work.contain"),
+    "users": ("config.view", "access.manage"),
+    "images": ("config.view", "images.manage"),
+    "settings": ("config.view", "site.manage", "work.contain"),
+}
+_GROUPS = {
+    "": ("overview", "tasks", "sandboxes"),
+    "Egress": ("denials", "audit", "profiles", "secrets"),
+    "Access": ("roles", "agents", "users"),
+    "Appliance": ("images", "settings"),
+}
+
+
+@dataclass(frozen=True)
+class Entry:
+    name: str
+    count: int = 0
+
+    @property
+    def route(self) -> str:
+        return f"console:{self.name}"
+
+
+def may_open(caller: Caller, page: str) -> bool:
+    return not NEEDS[page] or caller.can(*NEEDS[page])
+
+
+def abilities(caller: Caller) -> dict[str, Any]:
+    """For templates: `can.tasks_submit` for a permission, and `sees.roles` for a page."""
+    return {
+        "can": {permission.replace(".", "_"): caller.can(permission) for permission in PERMISSIONS},
+        "sees": {page: may_open(caller, page) for page in NEEDS},
+    }
+
+
+def frame(caller: Caller) -> dict[str, Any]:
+    """What surrounds every page."""
+    groups = {
+        title: [
+            Entry(page, inbox.count(caller) if page == "denials" else 0) for page in pages if may_open(caller, page)
+        ]
+        for title, pages in _GROUPS.items()
+    }
+    return {"menu": {title: entries for title, entries in groups.items() if entries}, "lockdown": lockdown.state()}

@@ -1,0 +1,135 @@
+"""A form for each section of the site's settings."""
+
+from dataclasses import replace
+from typing import Any
+
+from django import forms as django_forms
+
+from appliance.egress import grants
+from appliance.errors import Fault
+from appliance.site import sections
+from webui.console import flows, forms
+from webui.console.pages import Request
+
+
+def pem(label: str, help_text: str, first_line: str, required: bool = False) -> Any:
+    widget = django_forms.Textarea({**forms.CODE, "rows": 5, "placeholder": f"-----BEGIN {first_line}-----"})
+    return django_forms.CharField(label=label, help_text=help_text, required=required, widget=widget)
+
+
+class Section(flows.Editor):
+    TITLE = ABOUT = ""
+
+    def __init__(self, request: Request, value: dict[str, Any]) -> None:
+        super().__init__(request, value, sections.version_of(value))
+
+    def document(self) -> dict[str, Any]:
+        return {name: self.cleaned_data[name] for name in self.fields if name != "version"}
+
+    def groups(self) -> dict[str, list[Any]]:
+        return {"": self.visible_fields()}
+
+
+class Hosts(Section):
+    TITLE = "Hosts"
+    ABOUT = "Fixed addresses, for sites without DNS and for services on the appliance itself. A name here is not allowed by that alone: a profile must still name it."
+
+    hosts = forms.Pairs("Names and addresses", "One name and its address to a line.", "llm.corp.example 10.20.0.5", " ")
+    hosts.widget.attrs["rows"] = 8
+
+    def spread(self, document: dict[str, Any]) -> dict[str, Any]:
+        return {"hosts": document}
+
+    def document(self) -> dict[str, Any]:
+        return self.cleaned_data["hosts"]
+
+    def place(self, fault: Fault) -> None:
+        known = fault.field in self.fields["hosts"].keys  # type: ignore[attr-defined]
+        super().place(replace(fault, field=f"hosts.{fault.field}") if known else fault)
+
+
+class Mirrors(Section):
+    TITLE = "Mirrors"
+    ABOUT = "These make up the built-in profile registries, and set up pip, npm and apt in each VM that has it."
+    _EXAMPLES = {"pip": "python/simple/", "npm": "node/", "apt": "debian/"}
+    _FIELDS = {
+        "pip": ("url", "secret", "allow"),
+        "npm": ("url", "secret", "allow"),
+        "apt": ("url", "secret", "allow", "suites", "components", "signed_by"),
+    }
+    PLACES = {f"{tool}.{name}": f"{tool}_{name}" for tool, names in _FIELDS.items() for name in names}
+
+    def __init__(self, request: Request, value: dict[str, Any]) -> None:
+        super().__init__(request, value)
+        names = grants.secret_names()
+        for tool, folder in self._EXAMPLES.items():
+            example = f"https://mirror.corp.example/{folder}"
+            self.fields[f"{tool}_url"] = forms.text("URL", "Empty: no mirror.", example, code=True)
+            self.fields[f"{tool}_secret"] = forms.choice(
+                "Login", "A secret that goes with the profile.", required=False
+            )
+            self.offer(f"{tool}_secret", names, "None")
+            self.fields[f"{tool}_allow"] = forms.Lines("More rules", "For a mirror that keeps its files elsewhere.")
+            self.fields[f"{tool}_allow"].widget.attrs["rows"] = 1
+        self.fields["apt_suites"] = forms.text("Suites", "Separated by spaces.", "trixie", code=True)
+        self.fields["apt_components"] = forms.text("Components", "Separated by spaces.", "main", code=True)
+        self.fields["apt_signed_by"] = pem("Signing key", "If Debian did not sign it.", "PGP PUBLIC KEY BLOCK")
+
+    def spread(self, document: dict[str, Any]) -> dict[str, Any]:
+        return {
+            f"{tool}_{name}": " ".join(value) if name in ("suites", "components") else value
+            for tool, mirror in document.items()
+            for name, value in mirror.items()
+        }
+
+    def document(self) -> dict[str, Any]:
+        mirrors = {tool: self.given(*names, prefix=f"{tool}_") for tool, names in self._FIELDS.items()}
+        apt = mirrors["apt"]
+        apt.update({name: apt[name].split() for name in ("suites", "components") if name in apt})
+        if "signed_by" in apt:
+            apt["signed_by"] = apt["signed_by"].replace("\r\n", "\n") + "\n"
+        return {tool: mirror for tool, mirror in mirrors.items() if "url" in mirror}
+
+    def groups(self) -> dict[str, list[Any]]:
+        return {tool: [self[f"{tool}_{name}"] for name in names] for tool, names in self._FIELDS.items()}
+
+
+class Retention(Section):
+    TITLE = "Retention"
+    ABOUT = "Shortening either of these removes what is older within minutes, and that cannot be undone."
+
+    output_days = forms.number("Keep output (days)", "Tasks' output and artifacts are then deleted.", required=True)
+    audit_days = forms.number("Keep events (days)", "Events are then moved to signed archive files.", required=True)
+
+
+class Siem(Section):
+    TITLE = "SIEM forwarding"
+    ABOUT = "Every event is sent by syslog, in order. While the receiver is down, events wait here."
+
+    host = forms.text("Host", "Empty: nothing is forwarded.", "siem.corp.example", code=True)
+    port = forms.number("Port", "If empty: 6514 with TLS, else 514.")
+    tls = forms.switch("Use TLS")
+    ca = pem("Its CA certificate", "If given, it is trusted in place of the system's roots.", "CERTIFICATE")
+
+    def spread(self, document: dict[str, Any]) -> dict[str, Any]:
+        return {"tls": True, **document}
+
+    def document(self) -> dict[str, Any]:
+        return self.given("host", "port", "tls", "ca") if self.cleaned_data["host"] else {}
+
+
+class SignIn(Section):
+    TITLE = "Sign-in"
+    ABOUT = "These hold for everybody who uses the console, at once. Tokens are not affected."
+
+    require_totp = forms.switch("Require an authenticator", "People without one, you too, must set one up first.")
+    idle_minutes = forms.number("Sign out after (idle minutes)", required=True)
+
+
+FORMS: dict[str, type[Section]] = {
+    "hosts": Hosts,
+    "mirrors": Mirrors,
+    "retention": Retention,
+    "siem": Siem,
+    "sign_in": SignIn,
+}

@@ -1,0 +1,81 @@
+"""The inbox of denied destinations: allow, mute or dismiss each."""
+
+from django.http import HttpResponseBase
+from django.urls import path, reverse
+
+from appliance.access import references
+from appliance.egress import inbox
+from appliance.egress.models import BUILT_IN_PROFILES
+from webui.console import flows, forms, paging
+from webui.console.navigation import NEEDS
+from webui.console.pages import FORM, WRITE, Request, done, page, show
+
+
+class RuleForm(forms.Form):
+    rule = forms.text("Rule", required=True, code=True)
+
+
+@page(*NEEDS["denials"])
+def index(request: Request) -> HttpResponseBase:
+    profile = request.GET.get("profile", "").strip()
+    found = inbox.groups(request.caller, profile, paging.cursor(request), paging.SIZE + 1)
+    listed = paging.by_cursor(request, found, lambda group: group.last_event)
+    return show(request, "denials", page=listed, profile=profile, built_in=BUILT_IN_PROFILES)
+
+
+@page("profiles.manage", methods=FORM)
+def allow(request: Request, id: int) -> HttpResponseBase:
+    group = inbox.get(request.caller, id)
+    form = RuleForm(flows.posted(request), initial={"rule": group.rule})
+    form.fields["rule"].help_text = "The narrowest rule that covers these requests. Change it as you see fit."
+
+    def action() -> HttpResponseBase:
+        inbox.allow(request.caller, id, form.cleaned_data["rule"])
+        return done(request, f"The profile {group.profile} now allows {form.cleaned_data['rule']}", "denials")
+
+    users = ", ".join(references.users_of("profile", group.profile, 8))
+    effects = [
+        f"The rule is added to the profile {group.profile}, and holds for running work within a second.",
+        users and f"That profile is used by {users}.",
+        group.note and f"A rule may not be enough: {group.note}.",
+    ]
+    return _ask(request, action, f"Allow {group.destination}?", "Allow", effects, form)
+
+
+@page("profiles.manage", methods=FORM)
+def mute(request: Request, id: int) -> HttpResponseBase:
+    group = inbox.get(request.caller, id)
+    form = RuleForm(flows.posted(request), initial={"rule": group.mute_rule})
+
+    def action() -> HttpResponseBase:
+        inbox.mute(request.caller, id, form.cleaned_data["rule"])
+        return done(request, f"The profile {group.profile} now mutes {form.cleaned_data['rule']}", "denials")
+
+    effects = [
+        "These requests are still denied and recorded.",
+        f"They no longer show here, or count towards stopping work under the profile {group.profile}.",
+    ]
+    return _ask(request, action, f"Mute {group.destination}?", "Mute", effects, form)
+
+
+def _ask(
+    request: Request, action: flows.Action, heading: str, button: str, effects: list[str], form: forms.Form
+) -> HttpResponseBase:
+    back = reverse("console:denials")
+    return flows.confirm(
+        request, action, heading=heading, button=button, back=back, effects=effects, form=form, danger=False
+    )
+
+
+@page("profiles.manage", methods=WRITE)
+def dismiss(request: Request, id: int) -> HttpResponseBase:
+    inbox.dismiss(request.caller, id)
+    return done(request, "Dismissed. It comes back if it is denied again.", "denials")
+
+
+urlpatterns = [
+    path("denials/", index, name="denials"),
+    path("denials/<int:id>/allow/", allow, name="denial-allow"),
+    path("denials/<int:id>/mute/", mute, name="denial-mute"),
+    path("denials/<int:id>/dismiss/", dismiss, name="denial-dismiss"),
+]

@@ -1,0 +1,146 @@
+"""Roles: what their members may do, use and spend."""
+
+from typing import Any
+
+from django.db.models import Count
+from django.http import HttpResponseBase
+from django.urls import path, reverse
+
+from appliance.access import bounds, references, roles
+from appliance.access.models import Role
+from appliance.access.permissions import EVERY, LIMITS, PERMISSIONS
+from appliance.errors import Conflict
+from appliance.sandboxes import host
+from webui.console import flows, forms, paging, usage
+from webui.console.navigation import NEEDS
+from webui.console.pages import FORM, Request, done, page, show
+
+_KINDS = ("profile", "secret", "image")
+_DEFAULTS = (*bounds.DEFAULT_NAMES, *bounds.DEFAULT_SIZES)
+LABELS = {
+    "vcpus": "vCPUs",
+    "memory_mib": "Memory (MiB)",
+    "disk_mib": "Disk (MiB)",
+    "timeout": "Timeout (seconds)",
+    "concurrent": "Running at once",
+    "queued": "Queued tasks",
+    "paused_mib": "Paused disk (MiB)",
+    "requests_per_minute": "API requests a minute",
+}
+
+
+class RoleForm(flows.Named):
+    PLACES = {
+        **{f"defaults.{name}": f"default_{name}" for name in _DEFAULTS},
+        **{f"limits.{name}": f"limit_{name}" for name in LIMITS},
+    }
+
+    permissions = forms.several("Permissions")
+    profiles = forms.several("Profiles", "The profile none is always permitted.")
+    secrets = forms.several("Secrets")
+    images = forms.several("Images")
+    default_profile = forms.choice("Default profile", required=False)
+    default_image = forms.choice("Default image", required=False)
+    default_secrets = forms.several("Default secrets")
+
+    def __init__(self, request: Request, role: Role | None) -> None:
+        super().__init__(request, role, **({} if role else {"permissions": ["tasks.submit"], "images": ["base"]}))
+        self.offer("permissions", PERMISSIONS)
+        for kind in _KINDS:
+            # What the role names stays on offer, so that saving the form drops nothing unseen.
+            names = sorted({*references.names(kind), *self.initial.get(f"{kind}s", ())} - {EVERY})
+            self.offer(
+                f"{kind}s",
+                {
+                    **{name: name for name in names if name != "none" or kind != "profile"},
+                    EVERY: "All, future ones too",
+                },
+            )
+            if kind == "secret":
+                self.offer("default_secrets", names)
+            else:
+                self.offer(f"default_{kind}", names, f"Not set ({bounds.DEFAULT_NAMES[kind]})")
+        for name, fallback in bounds.DEFAULT_SIZES.items():
+            self.fields[f"default_{name}"] = forms.number(LABELS[name])
+            self.fields[f"default_{name}"].widget.attrs["placeholder"] = fallback
+        for name, most in (dict.fromkeys(LIMITS, "") | host.limits()).items():
+            self.fields[f"limit_{name}"] = forms.number(LABELS.get(name, name))
+            self.fields[f"limit_{name}"].widget.attrs["placeholder"] = most
+
+    def spread(self, document: dict[str, Any]) -> dict[str, Any]:
+        parts = ("default", "limit")
+        return document | {
+            f"{part}_{key}": value for part in parts for key, value in document.get(f"{part}s", {}).items()
+        }
+
+    def document(self) -> dict[str, Any]:
+        return {
+            **{
+                name: self.cleaned_data[name]
+                for name in ("description", "permissions", "profiles", "secrets", "images")
+            },
+            "defaults": self.given(*_DEFAULTS, prefix="default_"),
+            "limits": self.given(*LIMITS, prefix="limit_"),
+        }
+
+    def sizes(self) -> list[Any]:
+        return [self[f"default_{name}"] for name in bounds.DEFAULT_SIZES]
+
+    def limits(self) -> list[Any]:
+        return [self[f"limit_{name}"] for name in LIMITS]
+
+
+@page(*NEEDS["roles"])
+def index(request: Request) -> HttpResponseBase:
+    found = roles.visible(request.caller).annotate(members=Count("accounts"))
+    return show(request, "roles", page=paging.by_name(request, found))
+
+
+@page(*NEEDS["roles"])
+def detail(request: Request, name: str) -> HttpResponseBase:
+    role, of_host = roles.get(request.caller, name), host.limits()
+    sizes = [
+        (label, role.defaults.get(size, bounds.DEFAULT_SIZES.get(size)), role.limits.get(size), of_host.get(size))
+        for size, label in LABELS.items()
+    ]
+    return show(
+        request,
+        "role",
+        role=role,
+        permissions={permission: PERMISSIONS[permission] for permission in role.permissions},
+        defaults=bounds.DEFAULT_NAMES | role.defaults,
+        sizes=sizes,
+        page=paging.by_number(request, role.accounts.order_by("name")),
+        history=usage.history(request.caller, role.subject),
+    )
+
+
+@page("access.manage", methods=FORM)
+def edit(request: Request, name: str = "") -> HttpResponseBase:
+    role = roles.get(request.caller, name) if name else None
+    if role and role.built_in:
+        raise Conflict(f'role "{name}" is built in and cannot be changed; make a role with another name')
+    form = RoleForm(request, role)
+
+    def save() -> HttpResponseBase:
+        arguments = form.arguments()
+        return done(request, flows.outcome(roles.save(request.caller, *arguments)), "role", arguments[0])
+
+    return flows.fill(request, form, save, "role_form", role=role)
+
+
+@page("access.manage", methods=FORM)
+def delete(request: Request, name: str) -> HttpResponseBase:
+    role = roles.get(request.caller, name)
+    effects = ["Nobody has this role. Its profiles, secrets and images stay."]
+    back = reverse("console:role", args=[name])
+    return flows.delete(request, role, lambda seen: roles.delete(request.caller, name, seen), effects, back)
+
+
+urlpatterns = [
+    path("roles/", index, name="roles"),
+    path("roles/_new/", edit, name="role-new"),
+    path("roles/<name>/", detail, name="role"),
+    path("roles/<name>/edit/", edit, name="role-edit"),
+    path("roles/<name>/delete/", delete, name="role-delete"),
+]

@@ -1,0 +1,130 @@
+"""Long-lived sandboxes: the list, and the life of one."""
+
+from typing import Any
+
+from django.http import HttpResponseBase
+from django.shortcuts import redirect
+from django.urls import path, reverse
+
+from appliance.sandboxes import services, work
+from appliance.sandboxes.models import Kind, Sandbox
+from appliance.sandboxes.states import State
+from webui.console import flows, forms, timeline, wording
+from webui.console import work as shared
+from webui.console.navigation import NEEDS
+from webui.console.pages import FORM, WRITE, Request, done, page, show
+
+
+class SandboxForm(shared.Wish):
+    on_timeout = forms.choice("When its time is up")
+
+
+class Extension(forms.Form):
+    timeout = forms.number("Seconds from now", required=True)
+
+
+class Copies(forms.Form):
+    count = forms.number("Copies", required=True)
+
+
+@page(*NEEDS["sandboxes"])
+def index(request: Request) -> HttpResponseBase:
+    return shared.listing(request, Kind.SANDBOX, "sandboxes")
+
+
+@page("sandboxes.create", methods=FORM)
+def new(request: Request) -> HttpResponseBase:
+    form = SandboxForm(request)
+    form.offer("on_timeout", {"destroy": "Destroy it", "pause": "Pause it"})
+
+    def create() -> HttpResponseBase:
+        return redirect(
+            "console:sandbox", services.create(request.caller, form.request() | form.given("on_timeout")).id
+        )
+
+    return flows.fill(request, form, create, "sandbox_form")
+
+
+def standing(request: Request, sandbox: Sandbox) -> dict[str, Any]:
+    """What each tab of a sandbox's page needs."""
+    mine = work.owns(request.caller, sandbox) and request.caller.can("sandboxes.create")
+    return {
+        "work": sandbox,
+        "mine": mine,
+        "open": mine and sandbox.state == State.RUNNING,
+        "may_end": shared.may_end(request, sandbox),
+    }
+
+
+@page(*NEEDS["sandboxes"])
+def detail(request: Request, id: str) -> HttpResponseBase:
+    sandbox = work.get(request.caller, Kind.SANDBOX, id)
+    context = {"timeline": timeline.of(request, sandbox), "going": shared.is_changing(sandbox)}
+    return show(request, "sandbox", tab="timeline", **context, **standing(request, sandbox))
+
+
+@page("sandboxes.create", methods=FORM)
+def extend(request: Request, id: str) -> HttpResponseBase:
+    services.own(request.caller, id)
+    form = Extension(flows.posted(request), initial={"timeout": 1800})
+
+    def action() -> HttpResponseBase:
+        seconds = form.cleaned_data["timeout"]
+        services.extend(request.caller, id, seconds)
+        return done(request, f"The deadline is now {wording.duration(seconds)} away.", "sandbox", id)
+
+    effects = ["Your role limits the whole time that a sandbox runs, counted from its start."]
+    return _ask(request, id, action, "Set a new deadline", "Set deadline", effects, form)
+
+
+@page("sandboxes.create", methods=FORM)
+def fork(request: Request, id: str) -> HttpResponseBase:
+    services.own(request.caller, id)
+    form = Copies(flows.posted(request), initial={"count": 1})
+
+    def action() -> HttpResponseBase:
+        copies = services.fork(request.caller, id, form.cleaned_data["count"])
+        message = f"Made {wording.counted(len(copies), 'copy', 'copies')} of {id[:8]}."
+        return done(request, message, *(("sandbox", copies[0].id) if len(copies) == 1 else ("sandboxes",)))
+
+    effects = ["Each copy has this sandbox's files, memory and processes, and its own identity and audit trail."]
+    return _ask(request, id, action, f"Fork the sandbox {id[:8]}", "Fork", effects, form)
+
+
+def _ask(
+    request: Request, id: str, action: flows.Action, heading: str, button: str, effects: list[str], form: forms.Form
+) -> HttpResponseBase:
+    back = reverse("console:sandbox", args=[id])
+    return flows.confirm(
+        request, action, heading=heading, button=button, back=back, effects=effects, form=form, danger=False
+    )
+
+
+@page("sandboxes.create", methods=WRITE)
+def pause(request: Request, id: str) -> HttpResponseBase:
+    services.pause(request.caller, id)
+    return redirect("console:sandbox", id)
+
+
+@page("sandboxes.create", methods=WRITE)
+def resume(request: Request, id: str) -> HttpResponseBase:
+    services.resume(request.caller, id)
+    return redirect("console:sandbox", id)
+
+
+@page(*NEEDS["sandboxes"], methods=FORM)
+def destroy(request: Request, id: str) -> HttpResponseBase:
+    effects = ["Its processes end, and all of its files are lost.", "Its events stay in the audit trail."]
+    return shared.end(request, Kind.SANDBOX, id, "Destroy", effects)
+
+
+urlpatterns = [
+    path("sandboxes/", index, name="sandboxes"),
+    path("sandboxes/_new/", new, name="sandbox-new"),
+    path("sandboxes/<id>/", detail, name="sandbox"),
+    path("sandboxes/<id>/extend/", extend, name="sandbox-extend"),
+    path("sandboxes/<id>/fork/", fork, name="sandbox-fork"),
+    path("sandboxes/<id>/pause/", pause, name="sandbox-pause"),
+    path("sandboxes/<id>/resume/", resume, name="sandbox-resume"),
+    path("sandboxes/<id>/destroy/", destroy, name="sandbox-destroy"),
+]

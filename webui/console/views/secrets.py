@@ -1,0 +1,139 @@
+"""Secrets: where each may go and who may use it. A value is typed once and never shown."""
+
+from typing import Any
+
+from django.db import transaction
+from django.http import HttpResponseBase
+from django.urls import path, reverse
+
+from appliance.access import trail
+from appliance.audit import summaries
+from appliance.egress import secrets
+from appliance.egress.models import Secret
+from appliance.errors import Invalid
+from webui.console import flows, forms, navigation, paging, usage
+from webui.console.navigation import NEEDS
+from webui.console.pages import FORM, Request, done, page, show
+
+_SCHEMES = {"bearer": "Bearer token", "basic": "Basic, with a username", "header": "A header that I name"}
+
+
+class SecretForm(flows.Named):
+    PLACES = {"auth": "auth_name"}
+
+    value = forms.secret("Value", "It is sealed to the gateway's key, and never shown again.")
+    send_to = forms.Lines(
+        "Send to", "The only places that get it, one rule to a line.", "https://llm.corp.example/v1/", required=True
+    )
+    scheme = forms.choice("Sent as")
+    auth_name = forms.text("Username or header", "Not needed for a bearer token.", code=True)
+    env = forms.text(
+        "Placeholder variable",
+        "For clients that insist on a key: it gets a worthless one.",
+        "OPENAI_API_KEY",
+        code=True,
+    )
+
+    def __init__(self, request: Request, secret: Secret | None) -> None:
+        super().__init__(request, secret)
+        self.offer("scheme", _SCHEMES)
+        if secret:
+            self.fields["value"].required = False
+            self.fields["value"].help_text = "Needed if you change where or how it is sent. Else leave it empty."
+
+    def spread(self, document: dict[str, Any]) -> dict[str, Any]:
+        scheme, _, name = document.get("auth", "bearer").partition(":")
+        return {**document, "scheme": scheme, "auth_name": name}
+
+    def document(self) -> dict[str, Any]:
+        typed = self.cleaned_data
+        auth = "bearer" if typed["scheme"] == "bearer" else f"{typed['scheme']}:{typed['auth_name']}"
+        return {"auth": auth, **{field: typed[field] for field in ("description", "send_to", "env")}}
+
+
+class Rotation(flows.Versioned):
+    value = forms.secret("New value", "It is never shown again.")
+
+
+@page(*NEEDS["secrets"])
+def index(request: Request) -> HttpResponseBase:
+    listed, used = paging.by_name(request, secrets.visible(request.caller)), summaries.secrets_last_used()
+    return show(request, "secrets", page=listed, rows=[(secret, used.get(secret.name)) for secret in listed.rows])
+
+
+@page(*NEEDS["secrets"])
+def detail(request: Request, name: str) -> HttpResponseBase:
+    caller = request.caller
+    secret = secrets.get(caller, name)
+    return show(
+        request,
+        "secret",
+        secret=secret,
+        last_used=summaries.secrets_last_used().get(name),
+        reached=trail.reached(caller, secret=name, verdict="allowed", limit=25)
+        if caller.can(*navigation.ALL_WORK)
+        else None,
+        roles=usage.roles_with("secret", name),
+        others=list(secrets.uses("secret", name)),
+        history=usage.history(caller, secret.subject),
+    )
+
+
+@page("secrets.manage", methods=FORM)
+def edit(request: Request, name: str = "") -> HttpResponseBase:
+    secret = secrets.get(request.caller, name) if name else None
+    form = SecretForm(request, secret)
+
+    def save() -> HttpResponseBase:
+        arguments, value = form.arguments(), form.cleaned_data["value"] or None
+        with transaction.atomic():
+            change = secrets.save(request.caller, *arguments, value)
+            if change.note:  # The old value would be void, and running work would lose it.
+                raise Invalid(
+                    "enter the value again: it is sealed together with where and how it is sent", field="value"
+                )
+        return done(
+            request, flows.outcome(change) if change or not value else "Saved the value.", "secret", arguments[0]
+        )
+
+    return flows.fill(request, form, save, "secret_form", secret=secret)
+
+
+@page("secrets.manage", methods=FORM)
+def rotate(request: Request, name: str) -> HttpResponseBase:
+    secret = secrets.get(request.caller, name)
+    form = Rotation(flows.posted(request), initial={"version": secret.version})
+
+    def action() -> HttpResponseBase:
+        secrets.set_value(request.caller, name, form.cleaned_data["value"], form.cleaned_data["version"])
+        return done(request, f"The secret {name} has its new value.", "secret", name)
+
+    verb = "Rotate" if secret.has_value else "Set"
+    return flows.confirm(
+        request,
+        action,
+        heading=f"{verb} the secret {name}",
+        button=f"{verb} value",
+        back=reverse("console:secret", args=[name]),
+        effects=["Running work sends the new value within a second. The old one is gone."] if secret.has_value else [],
+        form=form,
+        danger=False,
+    )
+
+
+@page("secrets.manage", methods=FORM)
+def delete(request: Request, name: str) -> HttpResponseBase:
+    secret = secrets.get(request.caller, name)
+    effects = ["Its value is destroyed, and cannot be had back.", "It stays valid wherever it was issued."]
+    back = reverse("console:secret", args=[name])
+    return flows.delete(request, secret, lambda seen: secrets.delete(request.caller, name, seen), effects, back)
+
+
+urlpatterns = [
+    path("secrets/", index, name="secrets"),
+    path("secrets/_new/", edit, name="secret-new"),
+    path("secrets/<name>/", detail, name="secret"),
+    path("secrets/<name>/edit/", edit, name="secret-edit"),
+    path("secrets/<name>/rotate/", rotate, name="secret-rotate"),
+    path("secrets/<name>/delete/", delete, name="secret-delete"),
+]

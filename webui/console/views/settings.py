@@ -1,0 +1,169 @@
+"""The site's settings, its lockdown, and the site file."""
+
+from typing import Any
+
+from cryptography import x509
+from django.http import HttpResponseBase
+from django.urls import path, reverse
+
+from appliance import __version__, schemas
+from appliance.audit import forwarding
+from appliance.egress import lockdown
+from appliance.errors import Conflict, Fault, Invalid, NotFound
+from appliance.sandboxes import health
+from appliance.site import apply, export, sections
+from webui import downloads
+from webui.console import differences, flows, forms, paging, settings_forms, wording
+from webui.console.navigation import NEEDS
+from webui.console.pages import FORM, Request, done, page, show
+
+_SEES = ("config.view", "site.manage")
+_CAS = "trusted_cas"
+
+
+class Authority(forms.Form):
+    name = forms.text("Name", example="corp-root", required=True, code=True)
+    pem = settings_forms.pem("Certificate", "Its PEM text, without the private key.", "CERTIFICATE", required=True)
+
+
+class SiteFile(forms.Form):
+    text = forms.Lines(
+        "Site file", "All of it is applied, or nothing. What it omits is left alone.", "version: 1", True
+    )
+    text.widget.attrs["rows"] = 14
+
+    def place(self, fault: Fault) -> None:
+        line = next((line for line in self.fields["text"].lines if line.number == fault.line), None)  # type: ignore[attr-defined]
+        cause = f"{fault.field}: {fault.message}" if fault.field else fault.message
+        self.add_error("text", forms.LineError(line, cause) if line else str(fault))
+
+
+@page(*NEEDS["settings"])
+def index(request: Request) -> HttpResponseBase:
+    return show(request, "settings", tab="general", version=__version__, health=health.check())
+
+
+@page(*_SEES, methods=FORM)
+def section(request: Request, name: str) -> HttpResponseBase:
+    caller = request.caller
+    if request.method == "POST":
+        caller.require("site.manage")
+    form = settings_forms.FORMS[name](request, sections.get(caller, name))
+    for field in form.fields.values():
+        field.disabled = not caller.can("site.manage")
+
+    def save() -> HttpResponseBase:
+        change = sections.save(caller, name, form.document(), form.cleaned_data["version"])
+        return done(request, flows.outcome(change), f"settings-{name}")
+
+    sending = name == "siem" and forwarding.destination()
+    state = {"forwarding": forwarding.status(), "backlog": forwarding.backlog()} if sending else {}
+    return flows.fill(request, form, save, "settings_section", tab=name, **state)
+
+
+@page(*_SEES, methods=FORM)
+def authorities(request: Request) -> HttpResponseBase:
+    if request.method == "POST":
+        request.caller.require("site.manage")
+    trusted, form = sections.get(request.caller, _CAS), Authority(flows.posted(request))
+
+    def add() -> HttpResponseBase:
+        name = form.cleaned_data["name"]
+        schemas.validate(name, schemas.NAME, "name")
+        if name in trusted:
+            raise Conflict(f'there is a CA "{name}" already; remove it first', field="name")
+        try:
+            added = {**trusted, name: form.cleaned_data["pem"]}
+            sections.save(request.caller, _CAS, added, sections.version_of(trusted))
+        except Invalid as error:
+            raise Invalid(error.faults[0].message, field="pem") from None
+        return done(request, f"The gateway now trusts {name}.", "settings-trusted_cas")
+
+    rows = [(name, _described(text)) for name, text in sorted(trusted.items())]
+    return flows.fill(request, form, add, "settings_authorities", tab=_CAS, page=paging.by_number(request, rows))
+
+
+def _described(text: str) -> list[dict[str, Any]]:
+    return [
+        {"subject": certificate.subject.rfc4514_string(), "expires": certificate.not_valid_after_utc}
+        for certificate in x509.load_pem_x509_certificates(text.encode())
+    ]
+
+
+@page("site.manage", methods=FORM)
+def distrust(request: Request, name: str) -> HttpResponseBase:
+    trusted = sections.get(request.caller, _CAS)
+    if name not in trusted:
+        raise NotFound(f'there is no trusted CA "{name}"')
+
+    def action() -> HttpResponseBase:
+        kept = {other: text for other, text in trusted.items() if other != name}
+        sections.save(request.caller, _CAS, kept, sections.version_of(trusted))
+        return done(request, f"The gateway no longer trusts {name}.", "settings-trusted_cas")
+
+    return flows.confirm(
+        request,
+        action,
+        heading=f"Stop trusting {name}?",
+        button="Remove CA",
+        back=reverse("console:settings-trusted_cas"),
+        effects=["Requests to servers whose certificates only this CA vouches for will fail."],
+    )
+
+
+@page("work.contain", methods=FORM)
+def switch_lockdown(request: Request, on: bool) -> HttpResponseBase:
+    form = flows.Why(flows.posted(request))
+
+    def action() -> HttpResponseBase:
+        lockdown.switch(request.caller, on, form.cleaned_data["why"])
+        return done(request, "All egress is now denied." if on else "The lockdown is lifted.", "settings")
+
+    running = wording.counted(health.load().counts["running"], "VM")
+    cut = ["All egress is denied within a second, and open connections are closed.", f"Work runs on: {running} now."]
+    return flows.confirm(
+        request,
+        action,
+        heading="Lock the site down?" if on else "Lift the lockdown?",
+        button="Lock down" if on else "Lift lockdown",
+        back=reverse("console:settings"),
+        effects=cut if on else [f"Profiles decide again, for the {running} running now and for new work."],
+        form=form,
+        danger=on,
+    )
+
+
+@page("config.view")
+def download(request: Request) -> HttpResponseBase:
+    return downloads.of_pieces(request.caller, [export.export(request.caller).encode()], "site.yaml")
+
+
+@page("site.manage", methods=FORM)
+def site_file(request: Request) -> HttpResponseBase:
+    form, checked = SiteFile(flows.posted(request)), {}
+
+    def run() -> HttpResponseBase | None:
+        check = "apply" not in request.POST
+        made = [change for change in apply.apply(request.caller, request.POST["text"].encode(), check) if change]
+        if check:
+            checked["changes"] = [(change, differences.between(change.before, change.after)) for change in made]
+            return None
+        notes = "".join(f" {change.subject}: {change.note}." for change in made if change.note)
+        return done(request, f"Applied the file: {wording.counted(len(made), 'change')}.{notes}", "settings")
+
+    return flows.fill(request, form, run, "settings_file", tab="file", checked=checked)
+
+
+urlpatterns = [
+    path("settings/", index, name="settings"),
+    path("settings/lockdown/", switch_lockdown, {"on": True}, name="lockdown"),
+    path("settings/lockdown/lift/", switch_lockdown, {"on": False}, name="lockdown-lift"),
+    path("settings/trusted-cas/", authorities, name="settings-trusted_cas"),
+    path("settings/trusted-cas/<name>/remove/", distrust, name="settings-distrust"),
+    path("settings/file/", site_file, name="settings-file"),
+    path("settings/file/download/", download, name="settings-download"),
+    *(
+        path(f"settings/{name.replace('_', '-')}/", section, {"name": name}, name=f"settings-{name}")
+        for name in settings_forms.FORMS
+    ),
+]

@@ -1,0 +1,126 @@
+"""Tasks: the list, the form that submits one, and the page that follows one."""
+
+import shlex
+from typing import Any
+
+from django import forms as django_forms
+from django.conf import settings
+from django.http import HttpResponseBase
+from django.shortcuts import redirect
+from django.urls import path
+
+from appliance.sandboxes import outputs, tasks, uploads, work
+from appliance.sandboxes.models import Kind, Sandbox
+from webui import downloads
+from webui.console import flows, forms, paging, timeline, wording
+from webui.console import work as shared
+from webui.console.navigation import NEEDS
+from webui.console.pages import FORM, Request, page, show
+
+SHOWN_BYTES = 64 << 10
+_FILES_MIB = (settings.DATA_UPLOAD_MAX_MEMORY_SIZE >> 20) // 2
+
+
+class ManyFiles(django_forms.FileInput):
+    allow_multiple_selected = True
+
+
+class TaskForm(shared.Wish):
+    command = django_forms.CharField(
+        label="Command",
+        help_text="A shell in the new VM runs this. It may have several lines.",
+        widget=django_forms.Textarea({**forms.CODE, "rows": 4, "placeholder": "python3 --version"}),
+    )
+    files = django_forms.Field(
+        label="Input files",
+        help_text=f"Put in the working folder. Up to {_FILES_MIB} MiB; `fumehood run --copy` takes larger ones.",
+        required=False,
+        widget=ManyFiles({"data-most": _FILES_MIB << 20}),
+    )
+    artifacts = forms.Lines("Artifacts", "Files to keep when it ends, one pattern to a line.", "out/**")
+    workdir = forms.text("Working folder", example="/home/user", code=True)
+    root = forms.switch("Run as root", "Inside the VM only. It gains no more egress.")
+
+
+@page(*NEEDS["tasks"])
+def index(request: Request) -> HttpResponseBase:
+    return shared.listing(request, Kind.TASK, "tasks")
+
+
+@page("tasks.submit", methods=FORM)
+def new(request: Request) -> HttpResponseBase:
+    like = request.GET.get("like")
+    form = TaskForm(request, **(_repeated(request, work.get(request.caller, Kind.TASK, like)) if like else {}))
+
+    def submit() -> HttpResponseBase:
+        files = [
+            {"path": file.name, "upload": uploads.receive(request.caller, file.chunks()).id}
+            for file in form.cleaned_data["files"] or ()
+        ]
+        command = ["sh", "-c", form.cleaned_data["command"].replace("\r\n", "\n")]
+        wish = {**form.request(), **form.given("artifacts", "workdir", "root"), "command": command, "files": files}
+        return redirect("console:task", tasks.submit(request.caller, wish).id)
+
+    return flows.fill(request, form, submit, "task_form")
+
+
+def _repeated(request: Request, task: Sandbox) -> dict[str, Any]:
+    """Values of variables may be credentials, so only the owner gets them back."""
+    same = {name: getattr(task, name) for name in ("profile", "image", "secrets", "labels", "workdir", "root")}
+    return {
+        **same,
+        **{name: getattr(task, name) for name in shared.SIZES},
+        "command": task.command[2] if task.command[:-1] == ["sh", "-c"] else shlex.join(task.command),
+        "artifacts": task.artifact_globs,
+        "env": task.env if work.owns(request.caller, task) else {},
+    }
+
+
+@page(*NEEDS["tasks"])
+def detail(request: Request, id: str) -> HttpResponseBase:
+    task = work.get(request.caller, Kind.TASK, id)
+    return show(
+        request,
+        "task",
+        work=task,
+        going=shared.is_changing(task),
+        may_end=shared.may_end(request, task),
+        streams=[] if task.outputs_pruned else [_tail(task, stream) for stream in outputs.STREAMS],
+        artifacts=paging.by_number(request, task.artifacts),
+        timeline=timeline.of(request, task),
+    )
+
+
+def _tail(task: Sandbox, stream: str) -> dict[str, Any]:
+    size = outputs.size_of(task, stream)
+    data = outputs.read(task, stream, max(size - SHOWN_BYTES, 0), SHOWN_BYTES)
+    return {"name": stream, "size": size, "shown": len(data), "text": wording.output(data)}
+
+
+@page(*NEEDS["tasks"], methods=FORM)
+def cancel(request: Request, id: str) -> HttpResponseBase:
+    effects = ["Its egress is cut at once, and its VM is destroyed.", "Its output and artifacts so far are kept."]
+    return shared.end(request, Kind.TASK, id, "Cancel", effects)
+
+
+@page(*NEEDS["tasks"])
+def output(request: Request, id: str, stream: str) -> HttpResponseBase:
+    file = outputs.open_stream(work.get(request.caller, Kind.TASK, id), stream)
+    return downloads.of_file(request.caller, file, f"{id}-{stream}.txt")
+
+
+@page(*NEEDS["tasks"])
+def artifact(request: Request, id: str) -> HttpResponseBase:
+    name = request.GET.get("path", "")
+    file = outputs.open_artifact(request.caller, work.get(request.caller, Kind.TASK, id), name)
+    return downloads.of_file(request.caller, file, name)
+
+
+urlpatterns = [
+    path("tasks/", index, name="tasks"),
+    path("tasks/_new/", new, name="task-new"),
+    path("tasks/<id>/", detail, name="task"),
+    path("tasks/<id>/cancel/", cancel, name="task-cancel"),
+    path("tasks/<id>/artifact/", artifact, name="task-artifact"),
+    *(path(f"tasks/<id>/{name}/", output, {"stream": name}, name=f"task-{name}") for name in outputs.STREAMS),
+]

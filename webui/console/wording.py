@@ -1,0 +1,103 @@
+"""Puts sizes, durations, commands, output and events into words for people. A guest's text stays plain text."""
+
+import re
+import shlex
+from typing import Any
+
+from appliance.audit.models import Event
+from appliance.logs import printable
+from webui.console import differences
+
+_COLOURS = re.compile(r"\x1b\[[0-9;?]{0,40}[A-Za-z]")
+
+REASONS = {
+    "lockdown": "The site is locked down",
+    "malformed": "Malformed request",
+    "host_mismatch": "Named two different hosts",
+    "secret_misdirected": "A secret's placeholder went to the wrong host",
+    "unclear_path": "Ambiguous path",
+    "denied_by_rule": "A deny rule matches",
+    "not_allowed": "No rule allows it",
+    "forbidden_address": "Forbidden address",
+    "limit": "Over a limit",
+}
+_TITLES = {
+    "signin.ok": "Signed in",
+    "signin.failed": "Sign-in failed",
+    "signin.ended": "Signed out",
+    "access.refused": "Refused",
+    "egress.result": "Reply",
+    "secret.set": "Value set",
+}
+
+
+def size(count: float) -> str:
+    for unit in ("B", "KiB", "MiB", "GiB"):
+        if count < 1024:
+            return f"{count:.1f}".removesuffix(".0") + f" {unit}"
+        count /= 1024
+    return f"{count:,.1f} TiB"
+
+
+def duration(seconds: float) -> str:
+    if seconds < 1:
+        return f"{max(seconds, 0) * 1000:.0f} ms"
+    if seconds < 60:
+        return f"{seconds:.1f}".removesuffix(".0") + " s"
+    minutes, rest = divmod(round(seconds), 60)
+    parts = [(minutes // 1440, "d"), (minutes // 60 % 24, "h"), (minutes % 60, "min"), (rest, "s")]
+    first = next(index for index, (amount, _) in enumerate(parts) if amount)
+    return " ".join(f"{amount} {unit}" for amount, unit in parts[first : first + 2] if amount)
+
+
+def counted(count: int, noun: str, plural: str = "") -> str:
+    return f"{count:,} {noun if count == 1 else plural or noun + 's'}"
+
+
+def command(argv: list[str], most: int = 4000) -> str:
+    """What a person would type. Of `sh -c SCRIPT`, that is the script."""
+    is_script = len(argv) == 3 and argv[0] in ("sh", "bash", "/bin/sh", "/bin/bash") and argv[1] == "-c"
+    line = argv[2].strip() if is_script else shlex.join(word[:most] for word in argv[:most])
+    return output(line[:most]) + ("…" if len(line) > most else "")
+
+
+def output(data: bytes | str) -> str:
+    """Without colours, and with other control characters spelled out."""
+    text = _COLOURS.sub("", data.decode(errors="replace") if isinstance(data, bytes) else data)
+    return "\n".join("\t".join(map(printable, line.split("\t"))) for line in re.split(r"\r\n|\r|\n", text))
+
+
+def title(event: Event) -> str:
+    if event.kind == "config.changed":
+        return str(event.detail.get("action", "changed")).capitalize()
+    if event.kind == "secret.set" and event.detail.get("action") == "rotated":
+        return "Value rotated"
+    return _TITLES.get(event.kind) or re.sub("[._]", " ", event.kind).capitalize()
+
+
+def gist(event: Event) -> str:
+    """The few details that tell one event from another of its kind."""
+    detail: dict[str, Any] = event.detail
+    if event.kind == "config.changed":
+        changed = differences.between(detail.get("before"), detail.get("after"))
+        return ", ".join(one.field for one in changed[:6]) if detail.get("action") == "changed" else ""
+    if event.kind == "egress.result":
+        return result(event)
+    words = [command(detail["command"], 200)] if isinstance(detail.get("command"), list) else []
+    words += [str(detail[name]).replace("_", " ") for name in ("state", "runtime") if detail.get(name)]
+    if detail.get("exit_code") is not None:
+        words.append(f"exit code {detail['exit_code']}")
+    words += [str(detail[name]) for name in ("file", "destination", "format", "label", "why") if detail.get(name)]
+    return printable(" · ".join([*words, event.rule] if event.rule else words).replace("\n", " ")[:300])
+
+
+def result(event: Event) -> str:
+    """Of an egress.result: status, size and time."""
+    detail = event.detail
+    words = [str(detail["status"])] if detail.get("status") else []
+    if isinstance(received := detail.get("bytes_received"), int):
+        words.append(size(received))
+    if isinstance(taken := detail.get("duration_ms"), int | float):
+        words.append(duration(taken / 1000))
+    words += [str(detail[name]) for name in ("error", "why") if detail.get(name)]
+    return printable(" · ".join(words)[:300])

@@ -1,0 +1,107 @@
+"""What the pages of tasks and of sandboxes share: the list, and the form that asks for a VM."""
+
+from datetime import timedelta
+from typing import Any
+
+from django.http import HttpResponseBase
+from django.urls import reverse
+from django.utils import timezone
+
+from appliance.access import bounds, references
+from appliance.sandboxes import host, work
+from appliance.sandboxes.models import Kind, Sandbox
+from appliance.sandboxes.states import State
+from webui.console import flows, forms, navigation, paging
+from webui.console.pages import Request, done, show
+
+SIZES = tuple(bounds.DEFAULT_SIZES)
+_NOT_FOR = {
+    Kind.TASK: (State.PAUSING, State.PAUSED, State.DESTROYED),
+    Kind.SANDBOX: (State.SUCCEEDED, State.FAILED, State.CANCELLED),
+}
+
+
+class Filter(forms.Form):
+    state = forms.choice("State", required=False)
+    owner = forms.text("Owner")
+    profile = forms.text("Profile")
+    id = forms.text("ID begins with", code=True)
+
+
+def listing(request: Request, kind: Kind, template: str) -> HttpResponseBase:
+    form = Filter(request.GET)
+    form.offer(
+        "state", {state.value: state.label.capitalize() for state in State if state not in _NOT_FOR[kind]}, "Any"
+    )
+    if not request.caller.can(*navigation.ALL_WORK):
+        del form.fields["owner"]
+    chosen = form.given(*form.fields) if form.is_valid() else {}
+    start = chosen.pop("id", "").lower()
+    found = work.search(request.caller, kind, **chosen).defer("env", "artifacts", "image_config").order_by("-number")
+    if start:
+        found = found.filter(id__gte=start, id__lt=f"{start}~")
+    if (before := paging.cursor(request)) is not None:
+        found = found.filter(number__lt=before)
+    page = paging.by_cursor(request, [] if form.errors else list(found[: paging.SIZE + 1]), lambda row: row.number)
+    return show(request, template, form=form, page=page, filtered=bool(chosen or start or form.errors))
+
+
+class Wish(forms.Form):
+    """It offers only what the role may use, and starts from the role's defaults."""
+
+    profile = forms.choice("Egress profile", "What it may reach. Everything else is denied.")
+    image = forms.choice("Image")
+    secrets = forms.several("Secrets", "The gateway adds these to requests. The VM never holds their values.")
+    env = forms.Pairs("Environment", example="NAME=value")
+    labels = forms.Pairs("Labels", example="ticket=1042")
+    timeout = forms.number("Timeout (seconds)")
+    vcpus = forms.number("vCPUs")
+    memory_mib = forms.number("Memory (MiB)")
+    disk_mib = forms.number("Disk (MiB)")
+
+    def __init__(self, request: Request, **initial: Any) -> None:
+        role, data = request.caller.role, flows.posted(request)
+        defaults = {name: role.defaults.get(name, value) for name, value in bounds.DEFAULT_NAMES.items()}
+        super().__init__(data, None if data is None else request.FILES, initial=defaults | initial)
+        for field, kind in (("profile", "profile"), ("image", "image"), ("secrets", "secret")):
+            self.offer(field, [name for name in references.names(kind) if role.may_use(kind, name)])
+            # Whatever else is sent goes on to the service, which refuses it by name and records that.
+            self.fields[field].valid_value = lambda value: True  # type: ignore[attr-defined]
+        for name, fallback in bounds.DEFAULT_SIZES.items():
+            most = bounds.limit(role, name, host.limits()) or fallback
+            self.fields[name].widget.attrs["placeholder"] = min(role.defaults.get(name, fallback), most)
+            self.fields[name].help_text = f"At most {most:,}"
+
+    def request(self) -> dict[str, Any]:
+        return {**self.given("profile", "image", "env", "labels", *SIZES), "secrets": self.cleaned_data["secrets"]}
+
+
+def is_changing(one: Sandbox) -> bool:
+    """The gateway's last events may come a moment after the end."""
+    return one.ended_at is None or timezone.now() - one.ended_at < timedelta(seconds=2)
+
+
+def may_end(request: Request, one: Sandbox) -> bool:
+    return not (one.is_final or one.ending) and (work.owns(request.caller, one) or request.caller.can("work.contain"))
+
+
+def end(request: Request, kind: Kind, id: str, verb: str, effects: list[str]) -> HttpResponseBase:
+    one, form = work.get(request.caller, kind, id), flows.Why(flows.posted(request))
+    if not work.owns(request.caller, one):
+        request.caller.require("work.contain")
+
+    def action() -> HttpResponseBase:
+        work.end(request.caller, kind, id, form.cleaned_data["why"])
+        said = "had ended already" if one.is_final else "was cancelled" if one.is_task else "was destroyed"
+        return done(request, f"The {kind} {said}.", kind, id)
+
+    whose = "" if work.owns(request.caller, one) else f"It belongs to {one.owner_name}."
+    return flows.confirm(
+        request,
+        action,
+        heading=f"{verb} the {kind} {id[:8]}?",
+        button=f"{verb} {kind}",
+        back=reverse(f"console:{kind}", args=[id]),
+        effects=[whose, *effects],
+        form=form,
+    )
