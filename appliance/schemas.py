@@ -19,21 +19,21 @@ MOST_FAULTS = 20
 DEEPEST = 32
 LARGEST_NUMBER = 2**53
 
-NAME = {
+NAME: dict[str, Any] = {
     "type": "string",
     "pattern": "^[A-Za-z0-9][A-Za-z0-9._@-]{0,63}$",
     "x-expects": "a name of at most 64 letters, digits and . _ @ -, starting with a letter or a digit",
 }
-VARIABLE = {
+VARIABLE: dict[str, Any] = {
     "type": "string",
     "pattern": "^[A-Za-z_][A-Za-z0-9_]{0,127}$",
     "x-expects": "a variable's name: letters, digits and _, not starting with a digit",
 }
-DESCRIPTION = {"type": "string", "maxLength": 1000}
-STRING = {"type": "string"}
-INTEGER = {"type": "integer"}
-BOOLEAN = {"type": "boolean"}
-TIME = {"type": "string", "format": "date-time"}
+DESCRIPTION: dict[str, Any] = {"type": "string", "maxLength": 1000}
+STRING: dict[str, Any] = {"type": "string"}
+INTEGER: dict[str, Any] = {"type": "integer"}
+BOOLEAN: dict[str, Any] = {"type": "boolean"}
+TIME: dict[str, Any] = {"type": "string", "format": "date-time"}
 
 
 def record(properties: Mapping[str, Schema], required: Iterable[str] = (), **more: Any) -> dict[str, Any]:

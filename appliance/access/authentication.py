@@ -9,7 +9,7 @@ from collections.abc import Hashable
 from contextlib import suppress
 from datetime import timedelta
 
-from django.db import DatabaseError
+from django.db import DatabaseError, transaction
 from django.utils import timezone
 
 from appliance import environment
@@ -104,7 +104,7 @@ def _note_use(token: Token) -> None:
     now = timezone.now()
     stale = not token.last_used_at or abs(now - token.last_used_at) > timedelta(seconds=_MINUTE)
     if stale and _at_most(1, "used", token.id):
-        with suppress(DatabaseError):  # A full disk must not keep an admin from reading.
+        with suppress(DatabaseError), transaction.atomic():  # A full disk must not keep an admin from reading.
             Token.objects.filter(id=token.id).update(last_used_at=now)
 
 

@@ -50,7 +50,7 @@ def find(objects: QuerySet[Item], name: str, noun: str = "") -> Item:
 def existing(objects: QuerySet[Item], name: str, version: int | None) -> Item | None:
     """The object that saving under `name` would replace, if any."""
     schemas.validate(name, schemas.NAME, "name")
-    found = objects.filter(name__iexact=name).first()
+    found = objects.filter(name=name).first() or objects.filter(name__iexact=name).first()
     if found and found.name != name:
         raise Conflict(f'"{name}" differs from the {found.noun} "{found.name}" only in case', field="name")
     check_version(f'{found.noun if found else objects.model.NOUN} "{name}"', found.version if found else NEW, version)

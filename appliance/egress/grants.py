@@ -13,6 +13,7 @@ from appliance.errors import Fault, Invalid
 from appliance.store.models import Setting
 
 LISTS = ("allow", "deny", "mute", "networks")
+Lists = tuple[tuple[str, ...], ...]
 
 
 @dataclass(frozen=True)
@@ -32,10 +33,10 @@ def profile(name: str, drafts: Mapping[str, Profile] | None = None) -> Effective
     """Raises Invalid if there is no such profile. `drafts` stand in for the saved profiles of their names."""
     parts = _closure(name, drafts or {})
     used = mirrors.configured() if "registries" in parts else {}
-    lists = (tuple(entry for part in parts.values() for entry in getattr(part, field)) for field in LISTS)
+    lists = tuple(tuple(entry for part in parts.values() for entry in getattr(part, field)) for field in LISTS)
     return Effective(
         name=name,
-        compiled=_compile(*lists),
+        compiled=_compiled(name, lists, saved=not drafts),
         stop_after_denials=parts[name].stop_after_denials,
         env=mirrors.guest_env(used) | parts[name].env,
         files=mirrors.guest_files(used),
@@ -128,5 +129,17 @@ def _closure(name: str, drafts: Mapping[str, Profile]) -> dict[str, Profile]:
     return parts
 
 
-# Keyed by content, so it cannot go stale, not even after a transaction that rolled back.
-_compile = lru_cache(maxsize=256)(policy.compile_profile)
+# Both are looked up by content, so neither can go stale, not even after a transaction that rolled back.
+_latest: dict[str, tuple[Lists, policy.Profile]] = {}
+_compile = lru_cache(maxsize=4)(policy.compile_profile)
+
+
+def _compiled(name: str, lists: Lists, saved: bool) -> policy.Profile:
+    """A large profile takes megabytes, so only each one's current form is kept, and the last few drafts."""
+    known = _latest.get(name)
+    if known and known[0] == lists:
+        return known[1]
+    compiled = _compile(*lists)
+    if saved:
+        _latest[name] = (lists, compiled)
+    return compiled

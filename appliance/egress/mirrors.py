@@ -13,12 +13,12 @@ from appliance.store.models import Setting
 Mirrors = Mapping[str, Mapping[str, Any]]
 
 _WORD = {"type": "string", "pattern": "^[A-Za-z0-9._/+-]{1,100}$", "x-expects": "one word, such as trixie or main"}
-_COMMON = {
+_COMMON: dict[str, Any] = {
     "url": {"type": "string", "maxLength": 1000},
     "secret": {**schemas.NAME, "description": "Goes with the `registries` profile; a task need not name it."},
     "allow": schemas.array(schemas.STRING, 100, description="More rules, for a mirror that keeps files elsewhere."),
 }
-_APT = {
+_APT: dict[str, Any] = {
     "suites": schemas.array(_WORD, 20, minItems=1, description="Left out: trixie. A flat repository has `./`."),
     "components": schemas.array(_WORD, 20, minItems=1, description="Left out: main."),
     "signed_by": {

@@ -12,21 +12,22 @@ from appliance.access.changes import Change
 from appliance.access.permissions import ADMIN
 from appliance.egress import profiles, secrets
 from appliance.errors import Fault, Problem
-from appliance.site import reader, sections
+from appliance.site import export, reader, sections, writer
 
 SCHEMA = schemas.record(
     {
         "version": {"type": "integer", "const": 1},
         **{name: section.schema for name, section in sections.SECTIONS.items()},
-        "profiles": schemas.mapping(schemas.NAME, profiles.SCHEMA, 1000),
-        "secrets": schemas.mapping(schemas.NAME, secrets.SCHEMA, 1000),
-        "roles": schemas.mapping(schemas.NAME, roles.SCHEMA, 1000),
+        "profiles": schemas.mapping(schemas.NAME, profiles.SCHEMA, 2000),
+        "secrets": schemas.mapping(schemas.NAME, secrets.SCHEMA, 2000),
+        "roles": schemas.mapping(schemas.NAME, roles.SCHEMA, 2000),
         "users": schemas.mapping(schemas.NAME, accounts.SCHEMAS["user"], 2000),
         "agents": schemas.mapping(schemas.NAME, accounts.SCHEMAS["agent"], 2000),
     }
 )
 # Each section comes after those that it can name.
 _ORDER = ("secrets", *sections.SECTIONS, "profiles", "roles", "users", "agents")
+_PERMISSIONS = {"profiles": "profiles.manage", "secrets": "secrets.manage"}
 
 
 @guarded
@@ -52,14 +53,25 @@ def _section(caller: Caller, name: str, entries: dict[str, Any]) -> list[Change]
     with changes.within(name):
         if name in sections.SECTIONS:
             return [sections.save(caller, name, entries, merge=True)]
-        if name == "profiles":
-            return profiles.save_all(caller, entries)
-        if name in ("secrets", "roles"):
-            save = secrets.save if name == "secrets" else roles.save
-            return changes.each(entries, lambda key, entry: save(caller, key, entry))
-        # New admins first, so that one file can hand the site over from its last admin.
-        ordered = sorted(entries.items(), key=lambda item: (item[1]["role"] != ADMIN, not item[1].get("active", True)))
-        return changes.each(dict(ordered), lambda key, entry: accounts.save(caller, name[:-1], key, entry))
+        caller.require(_PERMISSIONS.get(name, "access.manage"))
+        # Egress waits while this holds the write lock, so what is plainly unchanged is not saved one by one.
+        same = {
+            item.name: Change(item.subject, item.document, item.document)
+            for item in export.objects()[name]
+            if item.name in entries and entries[item.name] == writer.brief(item.document)
+        }
+        return [*same.values(), *_save(caller, name, {key: entry for key, entry in entries.items() if key not in same})]
+
+
+def _save(caller: Caller, name: str, entries: dict[str, Any]) -> list[Change]:
+    if name == "profiles":
+        return profiles.save_all(caller, entries)
+    if name in ("secrets", "roles"):
+        save = secrets.save if name == "secrets" else roles.save
+        return changes.each(entries, lambda key, entry: save(caller, key, entry))
+    # New admins first, so that one file can hand the site over from its last admin.
+    ordered = sorted(entries.items(), key=lambda item: (item[1]["role"] != ADMIN, not item[1].get("active", True)))
+    return changes.each(dict(ordered), lambda key, entry: accounts.save(caller, name[:-1], key, entry))
 
 
 def _values_of_secrets(section: Any) -> Iterator[Fault]:

@@ -2,6 +2,8 @@
 
 from typing import Any
 
+from django.db.models import QuerySet
+
 from appliance.access.callers import Caller, guarded
 from appliance.access.models import Account, Kind, Role
 from appliance.access.permissions import BUILT_IN_ROLES
@@ -11,22 +13,26 @@ from appliance.site import sections, writer
 _HEAD = "# Written by `fumehood export`. It has no secret values, passwords, tokens or images.\n"
 
 
-@guarded
-def export(caller: Caller) -> str:
-    caller.require("config.view")
-    objects: dict[str, Any] = {
+def objects() -> dict[str, QuerySet[Any]]:
+    """What each section of named entries holds."""
+    return {
         "profiles": Profile.objects.all(),
         "secrets": Secret.objects.all(),
         "roles": Role.objects.exclude(name__in=BUILT_IN_ROLES),
         "users": Account.objects.filter(kind=Kind.USER),
         "agents": Account.objects.filter(kind=Kind.AGENT),
     }
+
+
+@guarded
+def export(caller: Caller) -> str:
+    caller.require("config.view")
     document = {
         "version": 1,
         **{name: dict(sorted(sections.read(name).items())) for name in sections.SECTIONS},
         **{
             name: {item.name: writer.brief(item.document) for item in items.order_by("name")}
-            for name, items in objects.items()
+            for name, items in objects().items()
         },
     }
     return _HEAD + "\n".join(writer.dump({name: part}) for name, part in document.items() if part)

@@ -22,6 +22,7 @@ _Loader = getattr(yaml, "CBaseLoader", yaml.BaseLoader)
 _NULLS = ("", "~", "null", "Null", "NULL")
 _BOOLEANS = {"true": True, "yes": True, "on": True, "false": False, "no": False, "off": False}
 _WHOLE = re.compile(r"[-+]?[0-9]{1,20}(?:_[0-9]{3}){0,6}(?:\.0)?")
+_AFTER_KEY = re.compile(r" *+(?:[\w.@-]++:|-)?(.)")
 _CURLY_QUOTES = ("\u201c", "\u201d", "\u2018", "\u2019", "\u201e")
 _CONTROL = re.compile("[\x00-\x08\x0b\x0c\x0e-\x1f\x7f-\x9f\u2028\u2029\ufffe\uffff]")
 
@@ -105,7 +106,13 @@ def _syntax_fault(error: yaml.MarkedYAMLError, lines: list[str]) -> Fault:
         if "\t" in indentation or ("\t" in code and "token" in str(error.problem)):
             return Fault("there is a tab; YAML is indented with spaces", line=number + 1)
         if odd := _invisible(code):
-            return Fault(f"there is {_named(odd)}; use an ordinary space, or remove it", line=number + 1)
+            return Fault(_unwanted(odd), line=number + 1)
+    # With a no-break space after its colon, a line is mere text, and the parser objects only at the next key.
+    for number, line in enumerate(lines[: numbers[0]]):
+        if (found := _AFTER_KEY.match(line)) and (odd := _invisible(found[1])):
+            return Fault(_unwanted(odd), line=number + 1)
+    if lines[numbers[0]].startswith("```"):
+        return Fault("there is a Markdown code fence; remove the lines with ```", line=numbers[0] + 1)
     if "alias" in f"{error.context} {error.problem}":
         return Fault('a value that starts with * needs quotes, like "*.corp.example"', line=numbers[0] + 1)
     started = f" ({error.context}, from line {numbers[-1] + 1})" if error.context and len(set(numbers)) > 1 else ""
@@ -186,7 +193,7 @@ def _check_plain(node: Any, field: str) -> None:
     if node.style:
         return
     if odd := _invisible(node.value):
-        _refuse(f"there is {_named(odd)}; use an ordinary space, or remove it", node, field)
+        _refuse(_unwanted(odd), node, field)
     if node.value.startswith(_CURLY_QUOTES):
         _refuse('there is a curly quote; use a straight one (")', node, field)
 
@@ -199,6 +206,10 @@ def _invisible(text: str) -> str:
     if text.isascii():
         return ""
     return next((char for char in text if not char.isascii() and unicodedata.category(char) in ("Zs", "Cf")), "")
+
+
+def _unwanted(char: str) -> str:
+    return f"there is {_named(char)}; use an ordinary space, or remove it"
 
 
 def _named(char: str) -> str:

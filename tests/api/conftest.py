@@ -10,8 +10,8 @@ from django.test import Client
 from appliance.audit import chain, export, tallies
 from appliance.audit.models import Denial, Event
 from appliance.layout import Layout
-from appliance.sandboxes import outputs, services, tasks
-from appliance.sandboxes.models import Image, Sandbox, new_id
+from appliance.sandboxes import outputs, services, tasks, uploads
+from appliance.sandboxes.models import Image, ImageJob, Sandbox, new_id
 from appliance.site.apply import apply
 from tests.accounts import Api
 from tests.api.routes import ROUTES
@@ -31,12 +31,16 @@ class World:
     callers: dict
     ids: dict
 
+    def body(self, key):
+        body = ROUTES[key].body
+        return body(self.ids) if callable(body) else body
+
     def send(self, who, key, target=None, **instead):
         """Make the request that ROUTES has for `key`, and undo it. The reply's `events` are the kinds it recorded."""
         entry, (method, route) = ROUTES[key], key.split()
         target = self.ids.get(entry.target, entry.target) if target is None else target
         route = re.sub(r"\{\w+\}", "part", re.sub(r"\{\w+\}", lambda _: str(target), route, count=1))
-        body, query = instead.get("body", entry.body), entry.query | instead.get("query", {})
+        body, query = instead.get("body", self.body(key)), entry.query | instead.get("query", {})
         with transaction.atomic():
             head = chain.head()
             reply = Api(self.callers.get(who)).request(method, route, body, **query)
@@ -78,6 +82,8 @@ def world(layout, agent, other_agent, auditor, operator, admin):
         "queued task": tasks.submit(agent, {"command": ["true"]}).id,
         "sandbox": put(services.create(agent, {}), state="running", vm_id=new_id()),
         "paused sandbox": put(services.create(agent, {}), state="paused", snapshot_id=new_id()),
+        "upload": uploads.receive(admin, [b"archive"]).id,
+        "image job": ImageJob.objects.create(name="earlier", state="failed").id,
         "event": chain.append([denial(actor=agent.name, task=ended.id)])[0],
     }
     tallies.catch_up()

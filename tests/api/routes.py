@@ -8,7 +8,7 @@ NO_VM = 503  # These tests run no VM, so this is what a caller gets who has pass
 
 @dataclass(frozen=True)
 class Entry:
-    """`target` names what stands for `{id}` or `{name}` in the route; see `conftest.World`."""
+    """`target` names what stands for `{id}` or `{name}` in the route; see `conftest.World`. `body` may be a function of those."""
 
     statuses: tuple[int, ...]
     target: str = ""
@@ -114,6 +114,13 @@ ROUTES = {
     "POST denials/{id}/dismiss/": Entry(admins(204), "denial"),
     "POST profiles/{name}/replay/": Entry(staff(), "coding"),
     "GET profiles/{name}/unused-rules/": Entry(staff(), "coding"),
+    # Images
+    "GET images/": Entry(anyone()),
+    "POST images/": Entry(admins(202), body=lambda ids: {"name": "new", "upload": ids["upload"]}),
+    "GET images/{name}/": Entry((401, 404, 404, 200, 200, 200), "spare-images"),
+    "DELETE images/{name}/": Entry(admins(204), "spare-images"),
+    "GET image-jobs/": Entry(staff()),
+    "GET image-jobs/{id}/": Entry(staff(), "image job"),
     # Tasks
     "POST uploads/": Entry(workers(), body=b"content"),
     "GET tasks/": Entry(anyone()),

@@ -58,7 +58,7 @@ def test_no_value_in_any_field_breaks_a_route(world, operations):
         if not key.startswith(("PATCH", "GET", "DELETE")):
             for field in (json_schema(operation) or {}).get("properties", ()):
                 for value in (None, -(2**53), "", [{}], {"": [None]}):
-                    body = {**(ROUTES[key].body or {}), field: value}
+                    body = {**(world.body(key) or {}), field: value}
                     assert_no_fault(world.send(passing_caller(key), key, body=body), key, body)
 
 

@@ -36,6 +36,13 @@ def test_the_example_applies_and_then_changes_nothing(admin):
     assert (chain.head(), generation.current()) == before
 
 
+def test_what_is_unchanged_costs_no_query_of_its_own(admin, django_assert_max_num_queries):
+    file = ("agents:\n" + "".join(f"  bot{n}: {{role: auditor}}\n" for n in range(20))).encode()
+    apply(admin, file)
+    with django_assert_max_num_queries(3):
+        assert len(apply(admin, file)) == 20
+
+
 def test_check_reports_the_same_changes_and_makes_none(admin):
     before = export(admin), chain.head(), generation.current()
     planned = apply(admin, EXAMPLE, check=True)

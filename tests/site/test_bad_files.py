@@ -69,6 +69,8 @@ def test_another_spelling_gives_the_same_result(admin, data):
         ("  llm-key:", "\tllm-key:", 15, "there is a tab"),
         ("    deny:", "\xa0\xa0\xa0\xa0deny:", 12, "no-break space"),
         ("deny: [", "deny:\xa0[", 12, "no-break space"),
+        ("version: 1", "version:\xa01\n\n", 1, "no-break space"),
+        ("version: 1", "```yaml\nversion: 1", 1, "Markdown code fence"),
         ("- GET", "-\xa0GET", 11, "no-break space"),
         ("role: coder", "role: coder\xa0", 23, "no-break space"),
         ("GET,POST https://llm.corp.example/v1/", '"GET\xa0llm.corp.example"', 11, "no-break space"),

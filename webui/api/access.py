@@ -1,6 +1,7 @@
 """Routes for roles, users and agents, and for what the caller's own role gives."""
 
 from collections.abc import Mapping
+from typing import Any
 
 from django.urls import path
 
@@ -33,7 +34,7 @@ AGENTS = _accounts(
 
 WHY = schemas.record({"why": schemas.DESCRIPTION})
 NEW_PASSWORD = schemas.record({"password": accounts.PASSWORD})
-_TEXTS = {"type": "array", "items": STRING}
+_TEXTS: dict[str, Any] = {"type": "array", "items": STRING}
 _REACHABLE_PROFILE = {
     "name": STRING,
     **dict.fromkeys(("allow", "deny", "mirror_secrets"), _TEXTS),

@@ -48,7 +48,7 @@ class _AlwaysJson(BaseContentNegotiation):
 
 
 class View(APIView):
-    content_negotiation_class = _AlwaysJson  # type: ignore[assignment]
+    content_negotiation_class = _AlwaysJson
     http_method_names = ["get", "head", "post", "put", "patch", "delete"]
 
     def initial(self, request: Any, *args: Any, **kwargs: Any) -> None:

@@ -33,11 +33,12 @@ def describe(
         for kind in types:
             schema = dict(reply or ({"type": "object"} if kind == JSON else BYTES))
             responses[code, kind] = OpenApiResponse(None if code == 204 else schema, "Done")
-    for code, meaning in _PROBLEMS.items():
-        responses[code, problems.MEDIA_TYPE] = OpenApiResponse({"$ref": "#/components/schemas/Problem"}, meaning)
+    for refusal, meaning in _PROBLEMS.items():
+        responses[refusal, problems.MEDIA_TYPE] = OpenApiResponse({"$ref": "#/components/schemas/Problem"}, meaning)
+    places: dict[Any, Any] = {OpenApiParameter.QUERY: query, OpenApiParameter.HEADER: headers}
     parameters = [
         OpenApiParameter(name, dict(schema), where, bool(schema.get("x-required")), schema.get("description", ""))
-        for where, given in ((OpenApiParameter.QUERY, query), (OpenApiParameter.HEADER, headers))
+        for where, given in places.items()
         for name, schema in (given or {}).items()
     ]
     if body is None and body_type != JSON:

@@ -10,7 +10,7 @@ from appliance.access.models import Token
 from appliance.schemas import STRING, TIME
 from webui.api.base import PAGE_QUERY, Request, Response, View, describe, page, page_of
 
-_FIELDS = {
+_FIELDS: dict[str, Any] = {
     **dict.fromkeys(("id", "account", "label", "created_by"), STRING),
     "state": {"type": "string", "enum": ["active", "expired", "revoked"]},
     "created_at": TIME,
