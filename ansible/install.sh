@@ -2,6 +2,7 @@
 # Installs, upgrades or removes Fumehood on this host: checks the bundle, then runs its playbook with its own Ansible.
 set -euo pipefail
 umask 022
+unset "${!FUMEHOOD_@}" # The caller's own would steer the commands that the playbook runs.
 
 usage() {
     cat <<'END'

@@ -21,6 +21,7 @@ from appliance import __version__
 from appliance.backup import contents, envelope
 from appliance.errors import Conflict, Invalid
 from appliance.layout import FOLDERS, Layout, Owners
+from appliance.machines import files
 
 
 @dataclass(frozen=True)
@@ -147,7 +148,8 @@ def _hand_over(folder: Path, owners: Owners | None) -> None:
 
 
 def _swap(work: Path, root: Path, names: Sequence[str]) -> Path | None:
-    os.sync()
+    for path in work.rglob("*"):
+        files.sync(path)
     aside = Path(tempfile.mkdtemp(prefix=f"replaced-{datetime.now(UTC):%Y%m%dT%H%M%SZ}-", dir=root))
     moves = [(root / name, aside / name) for name in names if os.path.lexists(root / name)]
     # The database comes last, so a restore that a power cut interrupts leaves no appliance that is half of each.
@@ -165,5 +167,5 @@ def _swap(work: Path, root: Path, names: Sequence[str]) -> Path | None:
     finally:
         with suppress(OSError):
             aside.rmdir()
-    os.sync()
+    files.sync(root)
     return aside if aside.exists() else None

@@ -1,5 +1,6 @@
 """Builds Python environments for the target, compiled, so that installing one is unpacking it."""
 
+import importlib.util
 import shutil
 import sys
 import zipfile
@@ -28,7 +29,9 @@ def download(lock: Path, progress: Progress) -> list[Path]:
 
 def build_own(source: Path, folder: Path) -> Path:
     """Fumehood's wheel, built from the source as it lies."""
-    options = ["--quiet", "--no-deps", "--no-build-isolation", "--no-cache-dir"]
+    options = ["--quiet", "--no-deps", "--no-cache-dir"]
+    if importlib.util.find_spec("hatchling"):  # The one that `make setup` pinned.
+        options.append("--no-build-isolation")
     run_program(sys.executable, "-m", "pip", "wheel", *options, "--wheel-dir", folder, source)
     return next(folder.glob("fumehood-*.whl"))
 

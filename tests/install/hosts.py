@@ -148,6 +148,8 @@ class Machine(Host):
         (unit.parent.parent / unit.name).write_text(
             "[Service]\nExecStart=python3 /usr/local/bin/remote-shell\nRestart=always\nRestartSec=2\n"
         )
+        (root / "etc/systemd/system/service.d").mkdir()
+        (root / "etc/systemd/system/service.d/no-watchdog.conf").write_text("[Service]\nWatchdogSec=0\n")
         for name in ("vmlinuz", "initrd.img"):
             (folder / name).write_bytes((root / name).read_bytes())
         run_program(find_program("mke2fs", "e2fsprogs"), "-q", "-t", "ext4", "-d", root, folder / "disk", "16G")
@@ -156,6 +158,9 @@ class Machine(Host):
     def _boot(self):
         ours, theirs = socket.socketpair()
         kernel = f"root=/dev/vda rw console=ttyS0 quiet mitigations=off init_on_alloc=0 {clock_arguments()}"
+        # systemd's own patience is too short for an emulated machine on a busy host.
+        kernel += " systemd.default_timeout_start_sec=900 systemd.default_device_timeout_sec=900"
+        kernel += "".join(f" systemd.mask={unit}" for unit in ("serial-getty@ttyS0.service", "getty.target"))
         command = [
             *(find_qemu(), "-M", "q35", "-accel", "tcg"),
             *("-cpu", CPU, "-smp", "2", "-m", "4096", "-nodefaults", "-display", "none", "-no-reboot"),
@@ -176,7 +181,7 @@ class Machine(Host):
             )
         self.socket, self.replies = ours, ours.makefile("rb")
         try:
-            self._reply(600)
+            self._reply(900)
         except BaseException:
             self.close()
             raise
