@@ -168,7 +168,7 @@ SEEDS = {
     host: [b"A.example.", b"[::ffff:1.2.3.4]", b"0x7f.1", "\uff11.2\u30023.4".encode()],
     url: [b"https://a.example/git/a/info/refs?service=git-upload-pack", b"a.example/open/%2e;a%2F//b", b"tcp://a:1"],
     request: [
-        b"GET https://a.example/open?a HTTP/1.1\r\nHost: a.example\r\nConnection: x, upgrade\r\nUpgrade: websocket\r\n\r\n",
+        b"GET https://a.example?a HTTP/1.1\r\nHost: a.example\r\nConnection: upgrade\r\nUpgrade: websocket\r\n\r\n",
         b"POST /open HTTP/1.1\r\nHost: a.example\r\nTransfer-Encoding: chunked\r\n\r\n2;a\r\nhi\r\n0\r\nA: b\r\n\r\n",
         b"PUT / HTTP/1.0\r\nHost: a.example:443\r\nX-HTTP-Method: GET\r\nContent-Length: 2\r\n\r\nhi",
     ],

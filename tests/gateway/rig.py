@@ -12,7 +12,7 @@ import threading
 import time
 import uuid
 
-from appliance.gateway.contract import Grant, Secret, Snapshot, new_placeholder
+from appliance.gateway.contract import Grant, Secret, Snapshot
 from appliance.gateway.limits import Limits
 from appliance.gateway.sealing import seal
 from appliance.gateway.server import Gateway
@@ -112,7 +112,7 @@ class Rig(contextlib.ExitStack):
 
     def secret(self, *send_to, name="key", auth="bearer", value=KEY):
         sealed = seal(self.keys.seal_public_key, name, auth, send_to, value)
-        return Secret(name, auth, send_to, sealed, new_placeholder())
+        return Secret(name, auth, send_to, sealed, f"placeholder-{uuid.uuid4().hex}")
 
     def sandbox(self, *allow, deny=(), mute=(), networks=(), **fields):
         id = uuid.uuid4().hex[:20]

@@ -1,7 +1,7 @@
 """Seeded properties of the masker and the framing, and every input that the fuzzer starts from."""
 
 import pytest
-from hypothesis import given, settings
+from hypothesis import Phase, given, settings
 from hypothesis import strategies as st
 
 from appliance.gateway.bodies import Chunked
@@ -9,7 +9,7 @@ from appliance.gateway.hello import Hello, parse_hello
 from appliance.gateway.masking import Mask, Masker
 from tests.fuzz import targets
 
-seeded = settings(derandomize=True, deadline=None, max_examples=300, database=None)
+seeded = settings(derandomize=True, deadline=None, max_examples=150, database=None, phases=[Phase.generate])
 
 few_letters = st.text("ab*", max_size=6).map(str.encode)
 

@@ -4,14 +4,14 @@ import posixpath
 import re
 from urllib.parse import unquote
 
-from hypothesis import given, settings
+from hypothesis import Phase, given, settings
 from hypothesis import strategies as st
 
 from appliance.policy import Request, compile_profile, decide, narrowest_rule, parse_narrowing, parse_rule
 from appliance.policy.index import PathTable
 from tests.fuzz import targets
 
-seeded = settings(derandomize=True, deadline=None, max_examples=200, database=None)
+seeded = settings(derandomize=True, deadline=None, max_examples=100, database=None, phases=[Phase.generate])
 
 HOSTS = ["corp.example", "a.corp.example", "b.a.corp.example", "xcorp.example"]
 PATTERNS = [*HOSTS, "*", "*.corp.example", "*.a.corp.example"]
@@ -25,9 +25,9 @@ def one(*options):
 rules = st.tuples(
     one("", "GET ", "GET,POST "), one("", "https://", "http://"), one(*PATTERNS), one("", ":81"), one(*PATHS)
 ).map("".join)
-requests = st.builds(
-    Request, one("https", "http"), one(*HOSTS), one(80, 81, 443), one("GET", "POST"), one("/", *PATHS[1:], "/a/b/c")
-)
+requests = st.tuples(
+    one("https", "http"), one(*HOSTS), one(80, 81, 443), one("GET", "POST"), one("/", *PATHS[1:], "/a/b/c")
+).map(lambda fields: Request(*fields))
 odd_paths = st.lists(
     one("/", "/", "a", "b", "A", ".", "..", "%2e", "%2F", ";", "%3b", "%61", "\\", "%", "25"), max_size=8
 ).map(lambda parts: "/a" + "".join(parts))

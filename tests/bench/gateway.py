@@ -1,0 +1,167 @@
+"""The gateway beside Squid and mitmproxy, in front of one nginx, with one client.
+
+The proxies take turns, round after round, and each figure is the median of its rounds.
+"""
+
+import asyncio
+import json
+import socket
+import sys
+import time
+from collections import defaultdict
+from statistics import median
+
+import httptools
+import uvloop
+
+from tests.bench.gateway_rivals import KEY, SIZES, Stage
+
+CONNECTIONS = 32
+PATIENCE = 600
+
+
+class Client(asyncio.Protocol):
+    """One keep-alive connection. Any reply but a whole 200 is an error, so a proxy cannot win by failing."""
+
+    def __init__(self, host, direct):
+        self._headers = f"Host: {host}\r\nUser-Agent: bench\r\nAccept: */*\r\n"
+        self._headers += f"Authorization: Bearer {KEY}\r\n" if direct else ""
+        self._parser = httptools.HttpResponseParser(self)
+        self._reply, self.received = None, 0
+
+    def connection_made(self, transport):
+        self.transport = transport
+
+    def data_received(self, data):
+        self._parser.feed_data(data)
+
+    def connection_lost(self, error):
+        if self._reply and not self._reply.done():
+            self._reply.set_exception(ConnectionError("the proxy closed the connection"))
+
+    def on_body(self, data):
+        self.received += len(data)
+
+    def on_message_complete(self):
+        self._reply.set_result(self._parser.get_status_code())
+
+    async def get(self, name):
+        self._reply, self.received = asyncio.get_running_loop().create_future(), 0
+        self.transport.write(f"GET /files/{name} HTTP/1.1\r\n{self._headers}\r\n".encode())
+        if (await self._reply, self.received) != (200, SIZES[name]):
+            raise RuntimeError(f"{name}: status {self._reply.result()} with {self.received} bytes")
+
+    async def repeat(self, times):
+        for _ in range(times):
+            await self.get("small")
+
+
+async def connect(proxy, port):
+    loop, host = asyncio.get_running_loop(), f"localhost:{port}"
+    sock = socket.socket(socket.AF_UNIX if isinstance(proxy.address, str) else socket.AF_INET)
+    sock.setblocking(False)
+    await loop.sock_connect(sock, proxy.address)
+    if not proxy.direct:
+        await loop.sock_sendall(sock, f"CONNECT {host} HTTP/1.1\r\nHost: {host}\r\n\r\n".encode())
+        if b" 200 " not in (answer := await loop.sock_recv(sock, 4096)):
+            raise RuntimeError(f"CONNECT was refused: {answer!r}")
+    client = Client(host, proxy.direct)
+    await loop.create_connection(lambda: client, sock=sock, ssl=proxy.trust, server_hostname="localhost")
+    await client.get("small")
+    return client
+
+
+async def small_requests(proxy, port, each):
+    clients = [await connect(proxy, port) for _ in range(CONNECTIONS)]
+    await asyncio.gather(*[client.repeat(3) for client in clients])
+    cpu, began = proxy.cpu_seconds(), time.perf_counter()
+    await asyncio.gather(*[client.repeat(each) for client in clients])
+    seconds, count = time.perf_counter() - began, each * CONNECTIONS
+    await asyncio.sleep(0.2)  # The last results are committed after their replies, and count too.
+    cpu = proxy.cpu_seconds() - cpu
+    for client in clients:
+        client.transport.close()
+    return {"cpu_us": cpu / count * 1e6, "requests_per_s": count / seconds}
+
+
+async def bulk(proxy, port):
+    client = await connect(proxy, port)
+    cpu, began = proxy.cpu_seconds(), time.perf_counter()
+    await client.get("bulk")
+    megabytes, seconds = SIZES["bulk"] / 1e6, time.perf_counter() - began
+    client.transport.close()
+    return {"bulk_mb_per_s": megabytes / seconds, "bulk_cpu_ms_per_mb": (proxy.cpu_seconds() - cpu) * 1e3 / megabytes}
+
+
+async def alone(proxy, port, times):
+    """One request at a time on an open connection, and then each on a new TLS connection."""
+    client, lone, fresh = await connect(proxy, port), [], []
+    for _ in range(times):
+        began = time.perf_counter()
+        await client.get("small")
+        lone.append(time.perf_counter() - began)
+    client.transport.close()
+    cpu = proxy.cpu_seconds()
+    for _ in range(times):
+        began = time.perf_counter()
+        client = await connect(proxy, port)
+        fresh.append(time.perf_counter() - began)
+        client.transport.close()
+    return {
+        "lone_request_ms": median(lone) * 1e3,
+        "new_connection_ms": median(fresh) * 1e3,
+        "new_connection_cpu_ms": (proxy.cpu_seconds() - cpu) / times * 1e3,
+    }
+
+
+async def slow_reader(proxy, port):
+    """How much the proxy grows while 1 GiB goes to a reader that stalls, and then reads a fifth of the time."""
+    client = await connect(proxy, port)
+    before = peak = proxy.memory_mib()
+    download, stall = asyncio.ensure_future(client.get("huge")), 2
+    while not download.done():
+        client.transport.pause_reading()
+        await asyncio.sleep(stall)
+        peak, stall = max(peak, proxy.memory_mib()), 0.04
+        client.transport.resume_reading()
+        await asyncio.sleep(0.01)
+    await download
+    client.transport.close()
+    return peak - before
+
+
+async def compare(proxies, port, rounds, scale):
+    figures = {
+        "gateway_slow_reader_growth_mib": await asyncio.wait_for(slow_reader(proxies["gateway"], port), PATIENCE)
+    }
+    samples = defaultdict(list)
+    for _ in range(rounds):
+        for name, proxy in proxies.items():
+            async with asyncio.timeout(PATIENCE):
+                found = await small_requests(proxy, port, round(scale * (25 if name == "mitmproxy" else 400)))
+                if name != "gateway_10000_rules":
+                    found |= await bulk(proxy, port) | await alone(proxy, port, round(scale * 60))
+            for key, value in found.items():
+                samples[f"{name}_{key}"].append(value)
+    return figures | {key: median(values) for key, values in samples.items()}
+
+
+def measure(rounds=5, scale=1.0) -> dict[str, float]:
+    with Stage() as stage:
+        proxies = {"direct": stage.origin(), "gateway": stage.gateway(10), "gateway_10000_rules": stage.gateway(10_000)}
+        proxies |= {"squid": stage.squid(), "mitmproxy": stage.mitmproxy()}
+        found = uvloop.run(compare(proxies, stage.port, rounds, scale))
+    return {
+        "gateway_cpu_vs_mitmproxy": found["gateway_cpu_us"] / found["mitmproxy_cpu_us"],
+        "gateway_cpu_vs_squid": found["gateway_cpu_us"] / found["squid_cpu_us"],
+        "gateway_bulk_vs_mitmproxy": found["gateway_bulk_mb_per_s"] / found["mitmproxy_bulk_mb_per_s"],
+        "gateway_cpu_10000_vs_10_rules": found["gateway_10000_rules_cpu_us"] / found["gateway_cpu_us"],
+        "gateway_added_latency_ms": found["gateway_lone_request_ms"] - found["direct_lone_request_ms"],
+        # Without a proxy, the CPU time would be the origin's.
+        **{key: value for key, value in found.items() if not (key.startswith("direct") and "cpu" in key)},
+    }
+
+
+if __name__ == "__main__":
+    figures = measure(rounds=1, scale=0.5) if sys.argv[1:] == ["--quick"] else measure()
+    print(json.dumps({key: round(value, 3) for key, value in figures.items()}, indent=1))
