@@ -16,6 +16,13 @@ PR_SET_PDEATHSIG = 1
 STOP_PATIENCE = 10
 
 
+_prctl = ctypes.CDLL(None).prctl
+
+
+def end_with_parent() -> None:
+    _prctl(PR_SET_PDEATHSIG, signal.SIGTERM)
+
+
 class Child:
     def __init__(self, name: str, owners: Owners | None) -> None:
         self.name = name
@@ -23,13 +30,12 @@ class Child:
         self.start()
 
     def start(self) -> None:
-        prctl = ctypes.CDLL(None).prctl
         self.started = time.monotonic()
         self.process = subprocess.Popen(
             [*COMMAND, "serve", self.name],
             stdin=subprocess.DEVNULL,
             start_new_session=True,  # Ctrl-C reaches only the supervisor, which stops them in order.
-            preexec_fn=lambda: prctl(PR_SET_PDEATHSIG, signal.SIGTERM),
+            preexec_fn=end_with_parent,
             user=getattr(self.owners, self.name) if self.owners else None,
             group=self.owners.group if self.owners else None,
             extra_groups=[] if self.owners else None,

@@ -12,6 +12,7 @@ from typing import Any
 
 from appliance.cli.client import Client
 from appliance.cli.following import relay
+from appliance.cli.main import complain
 from appliance.errors import Problem
 
 TIMED_OUT = 124
@@ -32,15 +33,22 @@ def attach(client: Client, sandbox_route: str, request: dict[str, Any], *, inter
     except KeyboardInterrupt:
         client.post(f"{route}signal/", {"signal": "SIGKILL"})
         return 128 + signal.SIGINT
+    if end["truncated"]:
+        complain(Problem("the output was cut short: 64 MiB of each stream is kept"))
     return TIMED_OUT if end["timed_out"] else end["exit_code"]
 
 
 def _send_input(client: Client, route: str, terminal: bool) -> None:
-    with suppress(Problem, OSError):  # The command has ended, which its stream reports.
+    try:
         while data := os.read(sys.stdin.fileno(), 1 << 16):
             client.request("POST", f"{route}stdin/", content=data)
         if not terminal:
             client.request("POST", f"{route}stdin/", params={"close": "true"})
+    except (Problem, OSError) as error:
+        # Nobody knows how much arrived, so a command that still runs must not go on as if it had all of it.
+        with suppress(Problem):
+            if "closed" not in str(error) and client.post(f"{route}signal/", {"signal": "SIGKILL"})["running"]:
+                complain(Problem(f"the command was killed, because its input could not be passed on: {error}"))
 
 
 def _size() -> dict[str, int]:

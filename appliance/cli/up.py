@@ -30,7 +30,7 @@ def up(layout: Layout, port: int, runtime: str, demo: bool) -> None:
     _take_folder(layout)
     port = _free_port(port)
     os.environ.update(FUMEHOOD_DATA=str(layout.root), FUMEHOOD_PORT=str(port), FUMEHOOD_RUNTIME=runtime)
-    if subprocess.run([*supervisor.COMMAND, "init"]).returncode:
+    if subprocess.run([*supervisor.COMMAND, "init"], preexec_fn=supervisor.end_with_parent).returncode:
         sys.exit(1)  # It has said why.
     _point_clients_at(layout)
 

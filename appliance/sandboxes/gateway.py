@@ -6,7 +6,6 @@ import threading
 
 from django.conf import settings
 
-from appliance.access import bounds
 from appliance.audit import chain
 from appliance.audit.checkpoints import Signer
 from appliance.egress import grants
@@ -15,7 +14,7 @@ from appliance.gateway.contract import Event, Grant, Secret, Snapshot
 from appliance.gateway.keys import Keys
 from appliance.gateway.server import Gateway
 from appliance.policy import parse_narrowing
-from appliance.sandboxes import host, transitions
+from appliance.sandboxes import host, transitions, work
 from appliance.sandboxes.models import Sandbox
 from appliance.sandboxes.states import State
 from appliance.store import bells, generation
@@ -27,11 +26,11 @@ CHECKPOINT_SECONDS = 2
 
 class Source:
     def generation(self) -> int:
-        return generation.current()
+        return generation.of_egress()
 
     def load(self) -> Snapshot:
         # The generation is read first: a change during these reads moves it, and everything is loaded again.
-        current = generation.current()
+        current = generation.of_egress()
         running = Sandbox.objects.filter(state=State.RUNNING, ending="").select_related("owner__role")
         profiles: dict[str, grants.Effective] = {}
         granted = [_grant(one, profiles) for one in running.defer("env", "labels", "command", "image_config")]
@@ -53,7 +52,7 @@ class Source:
 
 def _grant(sandbox: Sandbox, profiles: dict[str, grants.Effective]) -> Grant | None:
     # The worker stops such work too, but egress must not wait for a worker that may be down.
-    if bounds.why_not(sandbox.owner, sandbox.profile, sandbox.secrets, sandbox.image):
+    if work.why_not(sandbox.owner, sandbox):
         return None
     try:
         if sandbox.profile not in profiles:

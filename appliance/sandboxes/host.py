@@ -44,7 +44,7 @@ def limits() -> dict[str, int]:
 
 def starting_limit() -> int:
     """How many VMs start at once. More would only share the same processors."""
-    return environment.integer("MAX_STARTING", max(2, os.cpu_count() or 1)) or 1
+    return environment.integer("MAX_STARTING", min(max(2, os.cpu_count() or 1), 16)) or 1
 
 
 def lack_of_room(needed: int = 0) -> str:

@@ -8,7 +8,6 @@ from datetime import timedelta
 from typing import Any
 
 from django.db import transaction
-from django.db.models import Sum
 from django.utils import timezone
 
 from appliance import schemas
@@ -19,7 +18,7 @@ from appliance.errors import Conflict, Forbidden
 from appliance.machines.model import BOUNDS
 from appliance.sandboxes import host, requests, transitions, work
 from appliance.sandboxes.models import Kind, Sandbox, new_id
-from appliance.sandboxes.states import ACTIVE, State
+from appliance.sandboxes.states import ACTIVE, UNFINISHED, State
 
 FORK_COUNT = schemas.integer(1, 64)
 INHERITED = (
@@ -49,8 +48,7 @@ def own(caller: Caller, id: str, *states: str) -> Sandbox:
     sandbox = work.get(caller, Kind.SANDBOX, id)
     if not work.owns(caller, sandbox):
         raise Forbidden(f'sandbox {id} belongs to "{sandbox.owner_name}", and only its owner can work with it')
-    caller.require("sandboxes.create")
-    if why := bounds.why_not(caller.account, sandbox.profile, sandbox.secrets, sandbox.image):
+    if why := work.why_not(caller.account, sandbox):
         raise Forbidden(why)
     if states and sandbox.state not in states:
         cause = f" ({sandbox.error})" if sandbox.error else ""
@@ -92,8 +90,8 @@ def begin_pause(sandbox: Sandbox) -> None:
 
 def paused_mib(beside: Sandbox) -> int:
     """The disk that its owner's other paused sandboxes take."""
-    others = Sandbox.objects.filter(kind=Kind.SANDBOX, owner=beside.owner_id).exclude(pk=beside.pk)
-    return others.aggregate(total=Sum("snapshot_mib"))["total"] or 0
+    rows = Sandbox.objects.filter(state__in=UNFINISHED).values_list("pk", "owner", "snapshot_mib")
+    return sum(size for pk, owner, size in rows if owner == beside.owner_id and pk != beside.pk)
 
 
 @service
@@ -139,8 +137,8 @@ def _recheck(caller: Caller, sandbox: Sandbox, timeout: int | None) -> int:
 def _require_place(caller: Caller, count: int = 1) -> None:
     """Sandboxes hold their places for long, so one beyond the role's concurrency is refused rather than queued."""
     host.require_open()
-    holding = Sandbox.objects.filter(kind=Kind.SANDBOX, state__in=(State.QUEUED, *ACTIVE))
-    bounds.check(caller.role, "concurrent", holding.filter(owner=caller.account.pk).count() + count, host.limits())
+    held = work.count_own(caller, Kind.SANDBOX, State.QUEUED, *ACTIVE)
+    bounds.check(caller.role, "concurrent", held + count, host.limits())
 
 
 def _queue(caller: Caller, sandbox: Sandbox, kind: str, **detail: Any) -> None:

@@ -11,7 +11,7 @@ from appliance import schemas
 from appliance.access import bounds
 from appliance.access.callers import Caller, guarded
 from appliance.errors import Conflict, Fault, Invalid, TooMany
-from appliance.sandboxes import host, requests, transitions, uploads
+from appliance.sandboxes import host, requests, transitions, uploads, work
 from appliance.sandboxes.models import InputFile, Kind, Sandbox
 from appliance.sandboxes.states import State
 
@@ -51,9 +51,7 @@ def submit(caller: Caller, request: Mapping[str, Any], idempotency_key: str = ""
 
 def _require_place_in_queue(caller: Caller) -> None:
     most = bounds.limit(caller.role, "queued", host.limits()) or 0
-    # Counted here, so that the database takes the index of states and not that of the owner's whole history.
-    owners = Sandbox.objects.filter(state=State.QUEUED).values_list("owner", flat=True)
-    if list(owners).count(caller.account.pk) >= most:
+    if work.count_own(caller, Kind.TASK, State.QUEUED) >= most:
         raise TooMany(f'"{caller.name}" is at its limit of {most} queued tasks; submit this one when some have started')
 
 

@@ -17,13 +17,13 @@ def move(sandbox: Sandbox, **changes: Any) -> bool:
     """Apply `changes` if the row is still as `sandbox` has it."""
     row = Sandbox.objects.filter(pk=sandbox.pk, state=sandbox.state, ending=sandbox.ending, vm_id=sandbox.vm_id)
     with transaction.atomic(savepoint=False):
-        if not row.update(**changes):
+        if sandbox.is_final or not row.update(**changes):
             return False
         had_egress = sandbox.has_egress
         for name, value in changes.items():
             setattr(sandbox, name, value)
         if sandbox.has_egress != had_egress:
-            generation.advance()
+            generation.advance_grants()
         transaction.on_commit(lambda: announce(sandbox))
     return True
 

@@ -5,7 +5,9 @@ from collections.abc import Callable, Iterator
 
 from django.db.models import QuerySet
 
+from appliance.access import bounds
 from appliance.access.callers import Caller, service
+from appliance.access.models import Account
 from appliance.errors import NotFound, Unauthenticated
 from appliance.sandboxes import transitions
 from appliance.sandboxes.models import Kind, Sandbox
@@ -13,6 +15,7 @@ from appliance.sandboxes.states import UNFINISHED, State
 from appliance.store import bells
 
 LONGEST_WAIT = 60
+PERMISSIONS: dict[str, str] = {Kind.TASK: "tasks.submit", Kind.SANDBOX: "sandboxes.create"}
 RECHECK_SECONDS = 2  # In case a bell is lost.
 
 
@@ -24,22 +27,33 @@ def visible(caller: Caller, kind: str | None = None) -> QuerySet[Sandbox]:
 
 def search(caller: Caller, kind: str, *, state: str = "", owner: str = "", profile: str = "") -> QuerySet[Sandbox]:
     filters = {"state": state, "owner_name": owner, "profile": profile}
-    return visible(caller, kind).filter(**{name: value for name, value in filters.items() if value})
+    found = visible(caller, kind).filter(**{name: value for name, value in filters.items() if value})
+    return found.defer("artifacts", "env", "image_config")
 
 
 def get(caller: Caller, kind: str | None, id: str) -> Sandbox:
-    return _one(visible(caller, kind), kind, id)
-
-
-def _one(among: QuerySet[Sandbox], kind: str | None, id: str) -> Sandbox:
     try:
-        return among.get(id=id)
+        return visible(caller, kind).get(id=id)
     except Sandbox.DoesNotExist:
         raise NotFound(f'there is no {kind or "task or sandbox"} "{id[:100]}"') from None
 
 
 def owns(caller: Caller, sandbox: Sandbox) -> bool:
     return sandbox.owner_id is not None and sandbox.owner_id == caller.account.pk
+
+
+def count_own(caller: Caller, kind: str, *states: str) -> int:
+    # Counted here, so that the database takes the index of states and not that of the owner's whole history.
+    rows = Sandbox.objects.filter(state__in=states).values_list("owner", "kind")
+    return list(rows).count((caller.account.pk, kind))
+
+
+def why_not(owner: Account | None, sandbox: Sandbox) -> str:
+    """Why its owner (None if deleted) may no longer have this work, or nothing."""
+    why = bounds.why_not(owner, sandbox.profile, sandbox.secrets, sandbox.image)
+    if owner and not why and PERMISSIONS[sandbox.kind] not in owner.role.permissions:
+        return f'role "{owner.role.name}" lacks the permission {PERMISSIONS[sandbox.kind]}'
+    return why
 
 
 def watch(caller: Caller, kind: str, id: str, seconds: float) -> Iterator[Sandbox]:
@@ -67,7 +81,7 @@ def wait_until(caller: Caller, kind: str, id: str, reached: Callable[[Sandbox], 
 @service
 def end(caller: Caller, kind: str, id: str, why: str = "") -> Sandbox:
     """Cancel a task or destroy a sandbox. For one that has ended already, this does nothing."""
-    sandbox = _one(Sandbox.objects.filter(kind=kind), kind, id) if caller.can("work.contain") else get(caller, kind, id)
+    sandbox = get(caller, kind, id)
     if not owns(caller, sandbox):
         caller.require("work.contain")
     if not sandbox.is_final and not sandbox.ending:

@@ -1,16 +1,32 @@
-"""A counter that moves whenever something changes what a running sandbox may do."""
+"""Counters that move whenever something changes what a running sandbox may do. Advance them in that transaction."""
 
 from django.db import transaction
 
 from appliance.store import bells
 from appliance.store.models import Setting
 
+CONFIGURATION, GRANTS = "generation", "grants"
+
 
 def current() -> int:
-    return int(Setting.read("generation", 0))
+    """Of the configuration."""
+    return int(Setting.read(CONFIGURATION, 0))
 
 
 def advance() -> None:
-    """Call this inside the transaction that makes the change."""
-    Setting.write("generation", current() + 1)
-    transaction.on_commit(lambda: bells.ring("generation", "gateway", "worker", "web"))
+    _advance(CONFIGURATION, "gateway", "worker", "web")
+
+
+def advance_grants() -> None:
+    """A sandbox has gained or lost its egress, which concerns only the gateway."""
+    _advance(GRANTS, "gateway")
+
+
+def of_egress() -> int:
+    """Moves with either counter."""
+    return sum(Setting.objects.filter(name__in=(CONFIGURATION, GRANTS)).values_list("value", flat=True))
+
+
+def _advance(name: str, *processes: str) -> None:
+    Setting.write(name, Setting.read(name, 0) + 1)
+    transaction.on_commit(lambda: bells.ring("generation", *processes))

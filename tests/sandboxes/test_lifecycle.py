@@ -17,9 +17,11 @@ from appliance.sandboxes import outputs, services, tasks, transitions, uploads, 
 from appliance.sandboxes.gateway import Source
 from appliance.sandboxes.models import Sandbox, Upload
 from appliance.sandboxes.queue import JsonSerializer
-from appliance.sandboxes.worker import upkeep
+from appliance.sandboxes.states import ACTIVE
+from appliance.sandboxes.worker import pause, steps, upkeep
 from appliance.sandboxes.worker.pool import Pool, Spare
 from appliance.sandboxes.worker.reconciler import Reconciler
+from appliance.sandboxes.worker.starter import Starter
 from tests.accounts import CODER, make_caller
 
 pytestmark = pytest.mark.django_db
@@ -85,6 +87,63 @@ def test_paused_sandboxes_count_against_the_roles_disk(coder):
     paused(caller)
     with pytest.raises(Forbidden, match="paused_mib 612"):
         services.pause(caller, running(caller).id)
+
+
+def test_a_sandbox_whose_snapshot_turns_out_too_large_runs_on(coder, monkeypatch):
+    caller = make_caller("hoarder", CODER | {"limits": {"paused_mib": 600}})
+    sandbox = running(caller)
+    transitions.move(sandbox, deadline=timezone.now() + timedelta(hours=1))
+    monkeypatch.setattr(pause, "_save", lambda _: 601 << 20)
+    pause.pause(services.pause(caller, sandbox.id))
+    sandbox.refresh_from_db()
+    assert (sandbox.state, sandbox.vm_id, sandbox.snapshot_id) == ("running", "a" * 20, "")
+    assert "paused_mib 601 is over the limit" in sandbox.error
+
+
+@pytest.fixture
+def admit(monkeypatch):
+    """Runs the starter once over two processors' worth of slots, and returns the ids that it started."""
+    monkeypatch.setenv("FUMEHOOD_MAX_STARTING", "2")
+
+    def run():
+        started = []
+        monkeypatch.setattr(steps, "dispatch", lambda _, id: started.append(id))
+        Starter().admit(list(Sandbox.objects.filter(state__in=ACTIVE)), "qemu")
+        return started
+
+    return run
+
+
+def test_one_owners_slow_starts_do_not_keep_others_waiting(agent, other_agent, admit):
+    slow = [tasks.submit(agent, {"command": ["true"]}).id for _ in range(3)]
+    assert admit() == slow[:2]
+    other = tasks.submit(other_agent, {"command": ["true"]}).id
+    assert admit() == []
+    Sandbox.objects.filter(id__in=slow[:2]).update(claimed_at=timezone.now() - timedelta(minutes=1))
+    assert admit() == [other]
+
+
+def test_the_queue_waits_out_a_full_disk(agent, admit, monkeypatch):
+    id = tasks.submit(agent, {"command": ["true"]}).id
+    monkeypatch.setenv("FUMEHOOD_RESERVE_MIB", str(2**40))
+    assert admit() == []
+    monkeypatch.delenv("FUMEHOOD_RESERVE_MIB")
+    assert admit() == [id]
+
+
+@pytest.mark.parametrize(("change", "why"), [({"permissions": []}, "tasks.submit"), ({"limits": {"timeout": 5}}, "5")])
+def test_queued_work_is_held_to_the_role_as_it_is_when_it_starts(agent, system, admit, change, why):
+    task = tasks.submit(agent, {"command": ["true"]})
+    roles.save(system, "coder", CODER | change)
+    assert admit() == []
+    task.refresh_from_db()
+    assert (task.state, task.error.endswith(why)) == ("stopped", True)
+
+
+def test_a_withdrawn_permission_ends_egress(agent, system):
+    running(agent)
+    roles.save(system, "coder", CODER | {"permissions": ["tasks.submit"]})
+    assert Source().load().grants == []
 
 
 def test_resume_checks_the_role_as_it_is_now(agent, system):

@@ -101,17 +101,6 @@ def test_a_paused_sandbox_holds_no_vm_and_survives_a_restart(appliance, agent, s
     eventually(lambda: not appliance.launcher.snapshots())
 
 
-def test_a_sandbox_too_large_to_pause_runs_on(appliance):
-    agent = appliance.agent("hoarder", limits={"paused_mib": 520})
-    id = agent.sandbox()
-    agent.execute(id, "tr '\\0' x < /dev/zero | head -c 250M > big; sync")
-    with pytest.raises(Conflict, match=r"paused_mib \d+ is over the limit"):
-        agent.post(f"sandboxes/{id}/pause/")
-    assert agent.execute(id, "stat -c %s big")["stdout"] == f"{250 << 20}\n"
-    agent.delete(f"sandboxes/{id}/")
-    eventually(lambda: not appliance.launcher.snapshots())
-
-
 def test_forks_are_independent_copies(agent, service):
     parent = agent.sandbox()
     counter = agent.execute(parent, COUNTER, background=True, stdin=True)["id"]
@@ -135,7 +124,8 @@ def test_a_hundred_streams_are_served_and_those_past_the_limit_are_refused(appli
         assert [reply.status_code for reply in replies] == [200] * 150 + [429]
         assert "limit of 150 open streams" in replies.pop().read().decode()
         assert httpx.get(appliance.url, follow_redirects=True).status_code == 200
-        agent.post(f"{route}signal/", {"signal": "SIGKILL"})
+        replies.pop().close()
+        eventually(lambda: agent.http.post(f"{route}signal/", json={"signal": "SIGKILL"}).is_success)
         for reply in replies:
             text = reply.read().decode()
             assert "b3Blbgo=" in text

@@ -16,8 +16,8 @@ from appliance.sandboxes.workspace import Workspace
 from appliance.schemas import BOOLEAN, INTEGER, STRING
 from webui import downloads
 from webui.api import reading, sse
-from webui.api.base import Request, Response, View, describe, page_of, slot, stream
-from webui.api.work import WAIT
+from webui.api.base import Request, Response, View, describe, page_of, stream
+from webui.api.work import WAIT, inside
 
 MOST_REPLIED = 1 << 20
 MOST_STDIN = 16 << 20
@@ -79,15 +79,14 @@ def _result(space: Workspace, command_id: str, seconds: float) -> dict[str, Any]
 class Commands(View):
     @describe("List running commands, and the latest that ended", reply=page_of(COMMAND))
     def get(self, request: Request, id: str) -> Response:
-        return Response(
-            {"results": [show(one) for one in workspace.enter(request.caller, id).commands()], "next": None}
-        )
+        with inside(request, id) as space:
+            return Response({"results": [show(one) for one in space.commands()], "next": None})
 
     @describe("Run a command", body=START, reply=RESULT, status=201, query=WAIT_QUERY)
     def post(self, request: Request, id: str) -> Response:
         """Answers with the exit and the first MiB of each stream as text. After `wait` seconds `exit_code` is null
         and the command runs on. `stream/` has the exact bytes."""
-        with workspace.enter(request.caller, id) as space, slot(request.caller):
+        with inside(request, id) as space:
             asked, seconds = self.body(START), self.query(WAIT_QUERY)["wait"]
             size = asked.get("terminal")
             command = space.start(
@@ -106,7 +105,7 @@ class Commands(View):
 class One(View):
     @describe("Wait for a command's result", reply=RESULT, query=WAIT_QUERY)
     def get(self, request: Request, id: str, command: str) -> Response:
-        with workspace.enter(request.caller, id) as space, slot(request.caller):
+        with inside(request, id) as space:
             return Response(_result(space, command, self.query(WAIT_QUERY)["wait"]))
 
 
@@ -140,7 +139,7 @@ def _events(space: Workspace, command_id: str, offsets: list[int]) -> Iterator[s
 class Stdin(View):
     @describe("Send input to a command", body_type=downloads.BYTES, status=204, query=CLOSE_QUERY)
     def post(self, request: Request, id: str, command: str) -> Response:
-        with workspace.enter(request.caller, id) as space, slot(request.caller):
+        with inside(request, id) as space:
             close = self.query(CLOSE_QUERY)["close"]
             for piece in reading.chunks(request._request, MOST_STDIN, "one piece of input"):
                 space.write_stdin(command, piece)
@@ -152,14 +151,15 @@ class Stdin(View):
 class Signal(View):
     @describe("Send a signal to a command", body=SIGNAL, reply=schemas.record({"running": BOOLEAN}))
     def post(self, request: Request, id: str, command: str) -> Response:
-        space = workspace.enter(request.caller, id)
-        return Response({"running": space.signal(command, signal.Signals[self.body(SIGNAL)["signal"]])})
+        with inside(request, id) as space:
+            return Response({"running": space.signal(command, signal.Signals[self.body(SIGNAL)["signal"]])})
 
 
 class Resize(View):
     @describe("Resize a command's terminal", body=SIZE, status=204)
     def post(self, request: Request, id: str, command: str) -> Response:
-        workspace.enter(request.caller, id).resize(command, **self.body(SIZE))
+        with inside(request, id) as space:
+            space.resize(command, **self.body(SIZE))
         return Response(status=204)
 
 

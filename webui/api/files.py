@@ -8,13 +8,14 @@ from django.urls import path
 
 from appliance import schemas
 from appliance.machines.guest import Entry
-from appliance.sandboxes import requests, workspace
+from appliance.sandboxes import requests
 from appliance.schemas import INTEGER, STRING
 from webui import downloads
 from webui.api import reading
-from webui.api.base import Request, Response, View, describe, page_of, slot
+from webui.api.base import Request, Response, View, describe, page_of
 from webui.api.commands import USER
 from webui.api.uploads import TAR, is_tar
+from webui.api.work import inside
 
 ENTRY = schemas.record(
     {
@@ -44,12 +45,14 @@ def show(entry: Entry) -> dict[str, Any]:
 class Files(View):
     @describe("Read a file", query=PLACE, reply_type=downloads.BYTES)
     def get(self, request: Request, id: str) -> HttpResponseBase:
-        space, place = workspace.enter(request.caller, id), self.query(PLACE)
-        return downloads.of_pieces(request.caller, space.get(**place), place["path"])
+        with inside(request, id) as space:
+            place = self.query(PLACE)
+            transfer = space.get(**place)
+        return downloads.of_pieces(request.caller, transfer, place["path"])
 
     @describe("Write a file, or unpack a tar into a folder", query=PUT_QUERY, body_type=downloads.BYTES, reply=ENTRY)
     def put(self, request: Request, id: str) -> Response:
-        with workspace.enter(request.caller, id) as space, slot(request.caller):
+        with inside(request, id) as space:
             asked = self.query(PUT_QUERY)
             content = reading.chunks(request._request, space.sandbox.disk_mib << 20, "a file in this sandbox")
             where, user = asked["path"], asked.get("user")
@@ -61,32 +64,37 @@ class Files(View):
 
     @describe("Remove a file, or a folder with all that is in it", query=PLACE, status=204)
     def delete(self, request: Request, id: str) -> Response:
-        workspace.enter(request.caller, id).remove(**self.query(PLACE))
+        with inside(request, id) as space:
+            space.remove(**self.query(PLACE))
         return Response(status=204)
 
 
 class Stat(View):
     @describe("Describe a file or a folder", query=PLACE, reply=ENTRY)
     def get(self, request: Request, id: str) -> Response:
-        return Response(show(workspace.enter(request.caller, id).stat(**self.query(PLACE))))
+        with inside(request, id) as space:
+            return Response(show(space.stat(**self.query(PLACE))))
 
 
 class Move(View):
     @describe("Move a file or a folder", body=MOVE, reply=ENTRY)
     def post(self, request: Request, id: str) -> Response:
-        space, asked = workspace.enter(request.caller, id), self.body(MOVE)
-        return Response(show(space.move(asked["path"], asked["to"], user=asked.get("user"))))
+        with inside(request, id) as space:
+            asked = self.body(MOVE)
+            return Response(show(space.move(asked["path"], asked["to"], user=asked.get("user"))))
 
 
 class Folders(View):
     @describe("List a folder", query=LIST_QUERY, reply=page_of(ENTRY))
     def get(self, request: Request, id: str) -> Response:
-        entries = workspace.enter(request.caller, id).listdir(**self.query(LIST_QUERY))
+        with inside(request, id) as space:
+            entries = space.listdir(**self.query(LIST_QUERY))
         return Response({"results": [show(entry) for entry in entries], "next": None})
 
     @describe("Make a folder", body=FOLDER, reply=ENTRY, status=201)
     def post(self, request: Request, id: str) -> Response:
-        return Response(show(workspace.enter(request.caller, id).mkdir(**self.body(FOLDER))), status=201)
+        with inside(request, id) as space:
+            return Response(show(space.mkdir(**self.body(FOLDER))), status=201)
 
 
 urlpatterns = [

@@ -1,14 +1,16 @@
 """How the API shows what tasks and sandboxes have in common."""
 
+from collections.abc import Iterator
+from contextlib import contextmanager
 from datetime import datetime
 from typing import Any
 
 from appliance import schemas
-from appliance.sandboxes import work
+from appliance.sandboxes import work, workspace
 from appliance.sandboxes.models import Sandbox
 from appliance.sandboxes.states import State
 from appliance.schemas import INTEGER, STRING, TIME, nullable
-from webui.api.base import PAGE_QUERY, Request, Response, page
+from webui.api.base import PAGE_QUERY, Request, Response, page, slot
 
 FIELDS: dict[str, schemas.Schema] = {
     "id": STRING,
@@ -59,3 +61,10 @@ def listing(request: Request, query: dict[str, Any], kind: str, shown: Any) -> R
 
 def _seconds(start: datetime | None, end: datetime | None) -> float | None:
     return round(max((end - start).total_seconds(), 0), 4) if start and end else None
+
+
+@contextmanager
+def inside(request: Request, id: str) -> Iterator[workspace.Workspace]:
+    """The caller's running sandbox. A guest may be slow to answer, so each call to it holds one of the slots."""
+    with workspace.enter(request.caller, id) as space, slot(request.caller):
+        yield space

@@ -9,7 +9,7 @@ class Work(NamedTuple):
     id: str
     owner: str
     memory_mib: int
-    is_task: bool
+    ends_soon: bool
 
 
 def choose(
@@ -27,7 +27,7 @@ def choose(
         lines.setdefault(work.owner, deque()).append(work)
     running = Counter(work.owner for work in active)
     free = memory_mib - sum(work.memory_mib for work in active)
-    held_for_long = sum(work.memory_mib for work in active if not work.is_task)
+    held_for_long = sum(work.memory_mib for work in active if not work.ends_soon)
 
     chosen: list[Work] = []
     while lines and len(chosen) < slots:
@@ -36,7 +36,7 @@ def choose(
         if running[owner] >= concurrency[owner] or work.memory_mib > memory_mib - held_for_long:
             del lines[owner]
         elif work.memory_mib > free:
-            break  # It fits once running tasks end. Small work that went past it could starve it.
+            break  # It fits once short tasks end. Small work that went past it could starve it.
         else:
             chosen.append(lines[owner].popleft())
             running[owner] += 1

@@ -7,7 +7,7 @@ import time
 from typing import Any
 
 from appliance import environment
-from appliance.errors import Problem, TooLarge
+from appliance.errors import NotFound, Problem, TooLarge
 from appliance.machines.client import LauncherDown
 from appliance.machines.guest import Exit, Guest, GuestFault
 from appliance.sandboxes import host, outputs, transitions
@@ -19,6 +19,7 @@ from appliance.sandboxes.worker.spool import COMMAND_ID, Spool
 MAX_ARTIFACTS = 1000
 MAX_ARTIFACT_BYTES = 1 << 30
 DRAIN_SECONDS = 30
+KILLED = 128 + signal.SIGKILL  # Perhaps by an earlier try at this step.
 
 
 def collect(task: Sandbox) -> None:
@@ -26,12 +27,12 @@ def collect(task: Sandbox) -> None:
         return
     state, notes = task.ending, [task.error]
     results: dict[str, Any] = {"artifacts": []}
-    spool = Spool(task)
+    spool, drained = Spool(task), task.exit_code is not None
     try:
         # Work that policy stopped is not given long to answer.
         with host.guest(task.vm_id, patience=1 if state == State.STOPPED else 10) as guest:
-            exit = _kill_and_drain(guest, spool)
-            if state == State.TIMED_OUT and exit and exit.seconds < task.timeout:
+            exit, drained = _kill_and_drain(guest, spool), True
+            if state == State.TIMED_OUT and exit and exit.seconds < task.timeout and exit.code != KILLED:
                 # It had ended in time, while no worker was there to see it.
                 state, notes, results["exit_code"] = outcome(exit), [], exit.code
             if task.artifact_globs and state != State.STOPPED:
@@ -39,6 +40,7 @@ def collect(task: Sandbox) -> None:
     except LauncherDown:
         raise
     except (Problem, OSError) as error:
+        spool.truncated |= not drained and not isinstance(error, NotFound)
         if task.artifact_globs and state not in (State.ERROR, State.STOPPED):
             notes.append(f"its artifacts could not all be collected: {error}")
     spool.close()

@@ -8,15 +8,15 @@ from collections.abc import Callable
 from django.utils.module_loading import autodiscover_modules
 
 from appliance.audit import forwarding, tallies
-from appliance.sandboxes import host
 from appliance.sandboxes.queue import huey
 from appliance.sandboxes.worker import upkeep
-from appliance.sandboxes.worker.reconciler import Reconciler
+from appliance.sandboxes.worker.reconciler import MOST_SLOW_STEPS, Reconciler
+from appliance.sandboxes.worker.starter import most_starting
 from appliance.store import bells
 
 log = logging.getLogger(__name__)
 
-SPARE_THREADS = 14  # Beside those that start VMs. A step may wait on a guest that does not answer.
+SPARE_THREADS = 6  # Beside those that may be waiting on a guest.
 FOLLOW_SECONDS = 1
 
 
@@ -27,7 +27,7 @@ def main() -> None:
     for job in (tallies.catch_up, forwarding.forward):
         threading.Thread(target=_repeat, args=(job,), name=job.__name__, daemon=True).start()
     upkeep.prune()
-    workers = host.starting_limit() + SPARE_THREADS
+    workers = most_starting() + MOST_SLOW_STEPS + SPARE_THREADS
     huey.create_consumer(workers=workers, worker_type="thread", scheduler_interval=10).run()
 
 

@@ -3,23 +3,26 @@
 It keeps nothing that it could not learn again, so a new worker goes on where a killed one stopped.
 """
 
+import copy
 import logging
 import time
-from itertools import count
+from collections.abc import Callable
+from typing import Any
 
-from django.db import DatabaseError
+from django.db import DatabaseError, transaction
 from django.utils import timezone
 
 from appliance.access import bounds
 from appliance.access.models import Account
 from appliance.errors import Unavailable
 from appliance.machines.client import HostStatus, Shape
-from appliance.sandboxes import host, services, transitions
-from appliance.sandboxes.models import Image, Sandbox, new_id
+from appliance.sandboxes import host, services, transitions, work
+from appliance.sandboxes.models import Image, Sandbox
 from appliance.sandboxes.states import ACTIVE, UNFINISHED, State
-from appliance.sandboxes.worker import admission, provision, steps
+from appliance.sandboxes.worker import provision, steps
 from appliance.sandboxes.worker.follow import Follower, timeout_message
 from appliance.sandboxes.worker.pool import pool
+from appliance.sandboxes.worker.starter import Starter
 from appliance.store import bells, generation
 
 log = logging.getLogger(__name__)
@@ -27,6 +30,7 @@ log = logging.getLogger(__name__)
 TICK_SECONDS = 0.5
 SURVEY_SECONDS = 2.0
 LOW_MEMORY_MIB = 512
+MOST_SLOW_STEPS, MOST_SLOW_STEPS_EACH = 12, 4  # Collecting and pausing, which a guest can draw out; and for one owner.
 
 
 class Reconciler:
@@ -35,8 +39,7 @@ class Reconciler:
         self.status: HostStatus | None = None  # None while the launcher does not answer.
         self.default_shape: Shape | None = None
         self.vm_ids: set[str] = set()
-        self.last_served: dict[str, int] = {}
-        self.turns = count(1)
+        self.starter = Starter()
         self.reviewed = -1
         self.surveyed = -SURVEY_SECONDS
 
@@ -55,27 +58,29 @@ class Reconciler:
 
     def tick(self, now: float) -> None:
         active = list(Sandbox.objects.filter(state__in=ACTIVE).defer("env", "labels", "image_config"))
-        for sandbox in active:
-            self._advance(sandbox, now)
-        self._retire_followers(active)
-        if self.status is None or now - self.surveyed >= SURVEY_SECONDS:
-            self._survey(active)
-            self.surveyed = now
-        queue_is_empty = self._admit(active)
-        self._review()
-        self._tend_pool(active, queue_is_empty)
-        self._release_vms(active)
+        try:
+            for sandbox in active:
+                self._advance(sandbox, active, now)
+            self._retire_followers(active)
+            if self.status is None or now - self.surveyed >= SURVEY_SECONDS:
+                self._survey(active)
+                self.surveyed = now
+            queue_is_empty = self.starter.admit(active, self.status.runtime) if self.status else False
+            self._review()
+            self._tend_pool(active, queue_is_empty)
+        finally:
+            self._release_vms(active)
 
-    def _advance(self, sandbox: Sandbox, now: float) -> None:
+    def _advance(self, sandbox: Sandbox, active: list[Sandbox], now: float) -> None:
         if sandbox.state == State.STARTING:
             if not steps.is_busy(sandbox.id):  # Its step was lost, or has just ended, and then this changes nothing.
                 provision.requeue(sandbox, "the worker was interrupted")
         elif sandbox.state == State.PAUSING:
-            steps.dispatch(steps.pause_sandbox, sandbox.id)
+            _dispatch_slow(steps.pause_sandbox, sandbox, active)
         elif sandbox.ending:
             if follower := self.followers.pop(sandbox.id, None):
                 follower.spool.close()
-            steps.dispatch(steps.collect_task, sandbox.id)
+            _dispatch_slow(steps.collect_task, sandbox, active)
         elif sandbox.is_task:
             self._follow(sandbox, now)
         elif sandbox.deadline and sandbox.deadline <= timezone.now():
@@ -84,7 +89,7 @@ class Reconciler:
     def _follow(self, task: Sandbox, now: float) -> None:
         follower = self.followers.get(task.id)
         if follower is None or not follower.is_alive():
-            follower = self.followers[task.id] = Follower(task)
+            follower = self.followers[task.id] = Follower(copy.copy(task))
             follower.start()
         if now >= follower.expires:
             transitions.end(task.id, State.TIMED_OUT, timeout_message(task))
@@ -102,58 +107,18 @@ class Reconciler:
         for id in self.followers.keys() - {sandbox.id for sandbox in active}:
             self.followers.pop(id).spool.closed = True
 
-    def _admit(self, active: list[Sandbox]) -> bool:
-        """Start what fits, adding it to `active`. Returns whether nothing was queued."""
-        rows = Sandbox.objects.filter(state=State.QUEUED).order_by("number")
-        queued = [_work(*row) for row in rows.values_list("id", "owner_name", "memory_mib", "kind")]
-        if not queued or self.status is None:
-            return not queued
-        limits = host.limits()
-        owners = {one.name: one for one in Account.objects.filter(name__in={work.owner for work in queued})}
-        starting = sum(sandbox.state == State.STARTING for sandbox in active)
-        for work in admission.choose(
-            [work for work in queued if work.owner in owners and not steps.is_busy(work.id)],
-            [_work(one.id, one.owner_name, one.memory_mib, one.kind) for one in active],
-            concurrency={name: bounds.limit(one.role, "concurrent", limits) or 0 for name, one in owners.items()},
-            last_served=self.last_served,
-            memory_mib=host.memory_budget_mib(),
-            slots=min(host.starting_limit() - starting, limits["concurrent"] - len(active)),
-        ):
-            sandbox = Sandbox.objects.get(id=work.id)
-            owner = owners[work.owner] if owners[work.owner].pk == sandbox.owner_id else None
-            if why := bounds.why_not(owner, sandbox.profile, sandbox.secrets, sandbox.image):
-                transitions.end(sandbox.id, State.STOPPED, why)
-            elif sandbox.state == State.QUEUED and self._claim(sandbox, self.status.runtime):
-                self.last_served[work.owner] = next(self.turns)
-                active.append(sandbox)
-        return False
-
-    def _claim(self, sandbox: Sandbox, runtime: str) -> bool:
-        spare = None if sandbox.snapshot_id else pool.claim(sandbox.shape)
-        claimed = transitions.move(
-            sandbox,
-            state=State.STARTING,
-            vm_id=spare or new_id(),
-            start_kind="pool" if spare else "",
-            runtime=runtime,
-            attempts=sandbox.attempts + 1,
-            claimed_at=timezone.now(),
-        )
-        if claimed:
-            steps.dispatch(steps.provision_sandbox, sandbox.id)
-        return claimed
-
     def _review(self) -> None:
         """After any change of configuration, stop the work that its owner may no longer run."""
         current = generation.current()
         if current == self.reviewed:
             return
         unfinished = Sandbox.objects.filter(state__in=UNFINISHED, ending="")
-        rows = list(unfinished.values_list("id", "owner", "profile", "secrets", "image"))
-        owners = Account.objects.in_bulk({row[1] for row in rows if row[1]})
-        for id, owner, profile, secrets, image in rows:
-            if why := bounds.why_not(owners.get(owner), profile, secrets, image):
-                transitions.end(id, State.STOPPED, why)
+        found = list(unfinished.only("id", "kind", "owner", "profile", "secrets", "image"))
+        owners = Account.objects.in_bulk({sandbox.owner_id for sandbox in found if sandbox.owner_id})
+        if barred := {one.id: why for one in found if (why := work.why_not(owners.get(one.owner_id), one))}:
+            with transaction.atomic():  # One commit, however long a suspended agent's queue.
+                for id, why in barred.items():
+                    transitions.end(id, State.STOPPED, why)
         self.reviewed = current
 
     def _survey(self, active: list[Sandbox]) -> None:
@@ -174,7 +139,7 @@ class Reconciler:
                 elif sandbox.deadline and not sandbox.is_task:
                     wanted = sandbox.deadline.timestamp() + provision.GRACE_SECONDS
                     if abs(wanted - machine.deadline) > 10:
-                        launcher.set_deadline(machine.id, wanted)
+                        steps.dispatch(steps.set_deadline, machine.id, wanted)
 
         pool.drop({machine.id for machine in machines if not machine.alive})
         self.vm_ids |= by_id.keys()
@@ -210,5 +175,7 @@ class Reconciler:
         self.vm_ids = wanted
 
 
-def _work(id: str, owner: str, memory_mib: int, kind: str) -> admission.Work:
-    return admission.Work(id, owner, memory_mib + host.VM_OVERHEAD_MIB, kind == "task")
+def _dispatch_slow(step: Callable[..., Any], sandbox: Sandbox, active: list[Sandbox]) -> None:
+    owners = [one.owner_name for one in active if one.state != State.STARTING and steps.is_busy(one.id)]
+    if len(owners) < MOST_SLOW_STEPS and owners.count(sandbox.owner_name) < MOST_SLOW_STEPS_EACH:
+        steps.dispatch(step, sandbox.id)

@@ -1,14 +1,16 @@
 """The Huey tasks of the life cycle. Each reads its row afresh, and is safe to lose or to repeat."""
 
 import logging
+import sqlite3
 import threading
 from collections.abc import Callable
+from contextlib import suppress
 from dataclasses import asdict
 from typing import Any
 
-from django.db import DatabaseError
+from django.db import DatabaseError, connection
 
-from appliance.errors import Unavailable
+from appliance.errors import NotFound, Unavailable
 from appliance.machines.client import Shape
 from appliance.sandboxes import host
 from appliance.sandboxes.models import Sandbox
@@ -37,9 +39,16 @@ def dispatch(step: Callable[..., Any], key: str, *arguments: Any) -> None:
         _taken_up[key] = False
     try:
         step(key, *arguments)
-    except BaseException:
-        del _taken_up[key]
-        raise
+    except sqlite3.Error as error:  # On a full disk, removing a VM is what makes room.
+        log.warning("the queue cannot be written, so a step runs without it: %s", error)
+        threading.Thread(target=_run_unqueued, args=(step, key, *arguments), daemon=True).start()
+
+
+def _run_unqueued(step: Any, *arguments: Any) -> None:
+    try:
+        step.call_local(*arguments)
+    finally:
+        connection.close()
 
 
 def _step(priority: int) -> Callable[[Callable[..., None]], Any]:
@@ -81,6 +90,12 @@ def pause_sandbox(id: str) -> None:
 @_step(priority=3)
 def destroy_vm(vm_id: str) -> None:
     host.launcher().stop(vm_id)
+
+
+@_step(priority=3)
+def set_deadline(vm_id: str, deadline: float) -> None:
+    with suppress(NotFound):
+        host.launcher().set_deadline(vm_id, deadline)
 
 
 @_step(priority=0)
