@@ -92,7 +92,7 @@ def ensure_default_user() -> None:
             _add_line("/etc/shadow", f"{DEFAULT_USER}:!:::::::")
     account = find(DEFAULT_USER)
     with contextlib.suppress(FileExistsError):
-        os.makedirs(account.home)
+        os.makedirs(os.path.realpath(account.home))
         os.chown(account.home, account.uid, account.gid)
     with contextlib.suppress(FileExistsError):
         os.mkdir("/tmp")

@@ -42,7 +42,7 @@ class Additions:
 
     def append(self, path: str, block: bytes) -> None:
         """Adds a block to a file, in place of the one that was added before."""
-        path = self._claim(path)
+        path = self._claim(os.path.realpath(path) if os.path.islink(path) else path)
         if path not in self._appended and not os.path.exists(path):
             self._originals[path] = None
         earlier = self._appended.get(path)

@@ -145,20 +145,25 @@ class Files:
             os.rename(source, destination)
         except OSError as error:
             # The overlay cannot rename a folder of the image, any more than one can be renamed to another disk.
-            if error.errno != errno.EXDEV or os.path.isdir(destination) or os.path.ismount(source):
+            if error.errno != errno.EXDEV or os.path.isdir(destination) or _is_mount(source):
                 raise OSError(error.errno, error.strerror, destination) from None
             _move_by_copying(source, destination)
         return describe(destination, Names())
 
     def remove(self, _: Wire, path: str, user: str | None) -> Document:
         path = self._resolve(path, user)
-        if os.path.ismount(path):
+        if _is_mount(path):
             raise Refusal("invalid", f"{shown(path)} is a mount point, and cannot be removed")
         if stat.S_ISDIR(os.lstat(path).st_mode):
             shutil.rmtree(path)
         else:
             os.unlink(path)
         return {}
+
+
+def _is_mount(path: str) -> bool:
+    """On an overlay only folders have its device number, so `ismount` alone would say yes to every file."""
+    return os.path.isdir(path) and os.path.ismount(path)
 
 
 def _create(path: str, head: list[bytes], upload: Upload, uid: int, gid: int, mode: int) -> None:

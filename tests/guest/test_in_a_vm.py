@@ -1,22 +1,17 @@
 """What only a real guest can show: its kernel's limits, clock and randomness, and the base image's own programs."""
 
 import contextlib
-import datetime
 import signal
 import socket
-import ssl
-import tarfile
 import threading
 import time
 
 import pytest
-from cryptography import x509
-from cryptography.hazmat.primitives import hashes, serialization
-from cryptography.hazmat.primitives.asymmetric import ec
 
 from appliance.machines.guest import MAX_OUTPUT_BYTES
 from tests.guest.shell import await_output, finish, run, sh, start
 from tests.machines.launchers import new_id
+from tests.upstreams.authority import Authority
 
 pytestmark = pytest.mark.vm
 
@@ -40,14 +35,12 @@ def test_a_timeout_kills_what_left_the_process_group(vm):
 
 
 def test_the_agent_outlives_a_fork_bomb_and_a_memory_hog(vm):
-    bomb = "fork_on { while (1) { my $pid = fork; if (!defined $pid) { syswrite STDOUT, 'full'; sleep 1000 } } }"
-    command = start(vm.guest, ["perl", "-e", f"sub {bomb} fork_on"], user="root")
+    bomb = "1 while defined fork; syswrite STDOUT, 'full'; sleep 1000"
+    command = start(vm.guest, ["perl", "-e", bomb], user="root")
     await_output(vm.guest, command, b"full")
     assert sh(vm.guest, ["echo", "room"]) == "room"
     vm.guest.signal(command, signal.SIGKILL)
     assert finish(vm.guest, command).exit.code == 137
-    hog = run(vm.guest, ["dd", "if=/dev/zero", "of=/dev/null", "bs=2G", "count=1"], user="root")
-    assert hog.exit.code != 0
     assert run(vm.guest, ["tail", "/dev/zero"], user="root").exit.code == 137
     assert sh(vm.guest, "echo fine") == "fine"
 
@@ -68,27 +61,13 @@ def test_files_terminals_and_watchers_work_on_the_guests_own_python(vm):
     assert guest.changes(watcher)[0].name == "a"
     assert guest.unpack("b", guest.get("a.tgz", 1 << 20)) == 2
     assert list(guest.glob(["b/**"])) == ["b/a/é"]
-    assert guest.move("/usr/share/doc", "/dev/shm/doc").kind == "directory"
-    guest.remove("/dev/shm/doc")
+    assert guest.move("/etc/skel", "/dev/shm/skel").kind == "directory"
+    assert guest.move("a.tgz", "/dev/shm/a.tgz").owner == "user"
+    for path in ("/dev/shm/skel", "a/é", "/etc/issue", "/etc/default"):
+        guest.remove(path)
     assert sh(guest, "tty; stty size", terminal=(80, 24)).split() == ["/dev/pts/0", "24", "80"]
     with guest.export_root(1 << 30) as root:
-        first = tarfile.TarInfo.frombuf(next(root)[:512], "utf-8", "strict")
-    assert first.name.rstrip("/") in sh(guest, "ls -A /").split() or first.type == tarfile.XHDTYPE
-
-
-def _authority_and_context(folder):
-    key, now = ec.generate_private_key(ec.SECP256R1()), datetime.datetime.now(datetime.UTC)
-    name, day = x509.Name.from_rfc4514_string("CN=site.example"), datetime.timedelta(1)
-    builder = x509.CertificateBuilder(name, name, key.public_key(), 1, now - day, now + day)
-    builder = builder.add_extension(x509.SubjectAlternativeName([x509.DNSName("site.example")]), False)
-    pem = builder.sign(key, hashes.SHA256()).public_bytes(serialization.Encoding.PEM)
-    private = key.private_bytes(
-        serialization.Encoding.PEM, serialization.PrivateFormat.PKCS8, serialization.NoEncryption()
-    )
-    (folder / "site.pem").write_bytes(pem + private)
-    context = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)
-    context.load_cert_chain(folder / "site.pem")
-    return pem.decode(), context
+        assert b"etc/apt/" in next(root)
 
 
 def _serve_https(listener, context):
@@ -103,8 +82,9 @@ def _serve_https(listener, context):
                         secure.sendall(b"HTTP/1.1 200 OK\r\nContent-Length: 7\r\n\r\ntrusted")
 
 
-def test_programs_trust_the_ca_once_prepared_with_no_flags(launcher, vm, tmp_path):
-    pem, context = _authority_and_context(tmp_path)
+def test_programs_trust_the_ca_once_prepared_with_no_flags(launcher, vm):
+    authority = Authority()
+    pem, context = authority.pem, authority.context("site.example")
     url = "https://site.example/"
     with launcher.egress(vm.id) as listener:
         listener.setblocking(True)

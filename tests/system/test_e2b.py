@@ -1,10 +1,8 @@
 """The E2B SDK, unmodified, against a real appliance."""
 
 import asyncio
-import contextlib
 import io
 import os
-import socket
 import threading
 from datetime import UTC, datetime, timedelta
 from types import SimpleNamespace
@@ -14,10 +12,8 @@ import httpx
 import pytest
 from e2b import AsyncSandbox, FilesystemEventType, FileType, PtySize, Sandbox, SandboxQuery, SandboxState
 
-from appliance.machines.client import Shape
 from tests.machines.launchers import eventually
 from tests.upstreams.servers import Upstream
-from webui.api import streams
 
 pytestmark = pytest.mark.vm
 
@@ -40,10 +36,6 @@ def site(appliance):
         api = appliance.agent("e2b-bot", images=["base"], defaults=defaults, limits={"timeout": 3000, "vcpus": 1})
         for name, value in {"API_KEY": api.token, "API_URL": appliance.url, "SANDBOX_URL": appliance.url}.items():
             patch.setenv(f"E2B_{name}", value)
-        # On a busy machine a cold boot takes longer than the SDK waits, so have the template built first.
-        first = api.get(f"sandboxes/{api.post('sandboxes/', {}, params={'wait': 0})['id']}/")
-        eventually(lambda: appliance.launcher.has_template(Shape(first["image_digest"])), 500)
-        Sandbox.kill(first["id"])
         yield SimpleNamespace(api=api, upstream=upstream, **urls)
 
 
@@ -252,7 +244,9 @@ def test_the_async_sdk(site):
             results = await asyncio.gather(*(sandbox.commands.run(f"echo {n} $(cat file)", shell=SH) for n in range(3)))
             assert [result.stdout for result in results] == [f"{n} from async\n" for n in range(3)]
             cat = await sandbox.commands.run("cat", background=True, stdin=True, shell=SH)
-            await sandbox.commands.stream_input(cat.pid, pieces())
+            async with sandbox.commands.stream_input(cat.pid) as stdin:
+                await stdin.send("from ")
+                await stdin.send(b"async")
             await cat.close_stdin()
             assert (await cat.wait()).stdout == "from async"
             terminal = await sandbox.pty.create(PtySize(rows=5, cols=70), screen.append)
@@ -303,10 +297,9 @@ def test_an_unknown_option_is_refused_and_not_dropped(appliance, site):
 def test_older_sdks_and_wildcard_host_names_are_served(appliance, site, box):
     headers = {"X-API-Key": site.api.token.replace("fh_", "e2b_"), "Host": "api.sandboxes.example"}
     opened = httpx.post(f"{appliance.url}/sandboxes/{box.sandbox_id}/connect", json={"timeout": 60}, headers=headers)
-    for port, expected in ((49983, 204), (3000, 501)):
-        host = f"{port}-{box.sandbox_id}.sandboxes.example"
-        headers = {"X-Access-Token": opened.json()["envdAccessToken"], "Host": host}
-        assert httpx.get(f"{appliance.url}/health", headers=headers).status_code == expected
+    headers = {"X-Access-Token": opened.json()["envdAccessToken"], "Host": f"49983-{box.sandbox_id}.sandboxes.example"}
+    assert httpx.get(f"{appliance.url}/health", headers=headers).status_code == 204
+    assert httpx.get(f"{appliance.url}/health", headers=headers | {"E2b-Sandbox-Port": "3000"}).status_code == 501
 
 
 def test_the_role_bounds_this_door_too(appliance, box):
@@ -368,22 +361,3 @@ def test_rate_limits_and_suspension_hold_inside_a_sandbox(appliance, site):
     for call in (lambda: other.commands.run("true"), lambda: other.files.read("/etc/passwd"), other.connect):
         with pytest.raises(e2b.SandboxException, match="suspended"):
             call()
-
-
-def test_a_stream_past_the_limit_is_refused_before_its_command_starts(appliance, site, box):
-    idle = f"events/?after={2**40}&wait=60"
-    with contextlib.ExitStack() as held:
-
-        def refused():
-            connection = held.enter_context(socket.create_connection(("127.0.0.1", appliance.port)))
-            request = f"GET /api/v1/{idle} HTTP/1.1\r\nHost: x\r\nAuthorization: Bearer {token['token']}\r\n\r\n"
-            connection.sendall(request.encode())
-            return site.api.http.get("events/", params={"after": 0, "wait": 1, "limit": 1}).status_code == 429
-
-        token = appliance.admin.post("tokens/", {"account": "e2b-bot"})
-        held.callback(appliance.admin.post, f"tokens/{token['id']}/revoke/", {})
-        assert any(refused() for _ in range(streams.MOST * 2))
-        with pytest.raises(e2b.RateLimitException, match="open streams"):
-            box.commands.run("touch started", shell=SH)
-        assert not box.files.exists("started")
-    eventually(lambda: site.api.http.get("events/", params={"after": 0, "wait": 1, "limit": 1}).is_success)

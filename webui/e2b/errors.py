@@ -52,6 +52,8 @@ def respond(error: Exception, rpc: bool = False) -> JsonResponse:
     problem = as_problem(error)
     status = 507 if isinstance(problem, DiskFull) else problem.status
     response = JsonResponse(rpc_error(problem) if rpc else {"code": status, "message": str(problem)}, status=status)
+    if isinstance(problem, Unsupported | NotRunning):
+        response._has_been_logged = True  # type: ignore[attr-defined]  # Django logs every 5xx as our fault.
     if seconds := getattr(problem, "retry_after", None):
         response["Retry-After"] = str(seconds)
     else:
