@@ -8,7 +8,7 @@ NO_VM = 503  # These tests run no VM, so this is what a caller gets who has pass
 
 @dataclass(frozen=True)
 class Entry:
-    """`target` names what stands for `{id}` or `{name}` in the route; see `conftest.World`. `body` may be a function of those."""
+    """`target` names what stands for `{id}` or `{name}`; see `conftest.World`. `body` may be a function of its ids."""
 
     statuses: tuple[int, ...]
     target: str = ""

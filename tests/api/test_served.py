@@ -67,16 +67,16 @@ def test_bodies_that_are_chunked_cut_short_or_too_large(url, admin):
 
         def raw(framing, body):
             with socket.create_connection(("127.0.0.1", httpx.URL(url).port), timeout=60) as connection:
-                head = f"POST /api/v1/site/apply/ HTTP/1.1\r\nHost: x\r\nAuthorization: Bearer {admin.token}\r\n"
-                connection.sendall(f"{head}{framing}\r\n\r\n{body}".encode())
+                head = "POST /api/v1/site/apply/ HTTP/1.1\r\nHost: localhost\r\n"
+                connection.sendall(f"{head}Authorization: Bearer {admin.token}\r\n{framing}\r\n\r\n{body}".encode())
                 connection.shutdown(socket.SHUT_WR)
-                return int(connection.makefile("rb").read().split()[1])
+                return connection.makefile("rb").read().decode()
 
         # What arrives is a valid file, which would empty the profile.
-        assert raw("Content-Length: 99", "profiles: {a: }") == 400
-        assert raw("Transfer-Encoding: chunked", "f\r\nprofiles: {a: }\r\n") == 400
-        assert raw("Transfer-Encoding: chunked", "f\r\nprofiles: {a: }\r\nzz\r\n") == 400
-        assert raw(f"Content-Length: {2**40}", "") == 413
+        assert "broke off" in raw("Content-Length: 99", "profiles: {a: }")
+        assert "broke off" in raw("Transfer-Encoding: chunked", "f\r\nprofiles: {a: }\r\n")
+        assert "broke off" in raw("Transfer-Encoding: chunked", "f\r\nprofiles: {a: }\r\nzz\r\n")
+        assert "limited to 4 MiB" in raw(f"Content-Length: {2**40}", "")
         assert http.get("profiles/a/").json() == reply.json()
 
 
