@@ -20,7 +20,7 @@ LIMITS = {
     "vcpus": "vCPUs of one sandbox",
     "memory_mib": "Memory of one sandbox, in MiB",
     "disk_mib": "Scratch disk of one sandbox, in MiB",
-    "timeout": "Lifetime of one sandbox, in seconds",
+    "timeout": "Seconds that a task or sandbox runs at a stretch",
     "concurrent": "Sandboxes that one account runs at once",
     "queued": "Tasks that one account has waiting",
     "paused_mib": "Disk that one account's paused sandboxes take, in MiB",
