@@ -33,11 +33,13 @@ class Agent:
         defaults, additions = Defaults(), Additions()
         files, watchers = Files(defaults), Watchers(defaults)
         self._spawner = spawner
+        self._identity = Identity(defaults, additions, random_device)
+        self._rehearsals = _REHEARSALS
         self._commands = commands = Commands(spawner, spool, defaults)
         self.calls: dict[str, Call] = {
             "ping": lambda _: {},
             "warm_up": self._warm_up,
-            "prepare": Identity(defaults, additions, random_device).prepare,
+            "prepare": self._identity.prepare,
             "export_root": partial(archives.export_root, additions),
             "start": commands.start,
             "read": commands.read,
@@ -60,7 +62,10 @@ class Agent:
         }
 
     def _warm_up(self, _: Wire) -> Document:
-        for argv in _REHEARSALS:
+        self._identity.rehearse()
+        # A clone has those pages already. It only needs the start-up path run once, for the host to fault it in.
+        rehearsals, self._rehearsals = self._rehearsals, _REHEARSALS[-1:]
+        for argv in rehearsals:
             if shutil.which(argv[0], path="/usr/local/bin:/usr/bin:/bin"):
                 self._commands.rehearse(argv)
         self._spawner.restock()

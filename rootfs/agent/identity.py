@@ -13,6 +13,7 @@ from .resolver import RESOLVER
 from .trust import Trust
 from .wire import Document, Wire
 
+_UNNAMED = "sandbox"
 _RNDADDENTROPY = 0x40085203
 _RNDRESEEDCRNG = 0x5207
 
@@ -35,7 +36,7 @@ class Identity:
         self._files: dict[str, str] = {}
         self._prepared = False
         additions.write("/etc/resolv.conf", f"nameserver {RESOLVER}\n".encode())
-        self._write_names("sandbox")
+        self._write_names(_UNNAMED)
 
     def prepare(
         self,
@@ -69,6 +70,13 @@ class Identity:
                     raise
             self._prepared = True
         return {}
+
+    def rehearse(self) -> None:
+        """Writes the files that `prepare` will write, with names that belong to nobody."""
+        with self._lock:
+            if not self._prepared:
+                for name in ("warming", _UNNAMED):
+                    self._write_names(name)
 
     def _write_names(self, hostname: str) -> None:
         hosts = f"\n127.0.0.1 localhost\n::1 localhost\n127.0.1.1 {hostname}\n"

@@ -138,8 +138,8 @@ def test_only_the_owner_steers_a_sandbox(other_agent, auditor, id, route):
     assert list(Sandbox.objects.values()) == before
 
 
-@pytest.mark.parametrize("route", [*STREAMED, "POST files?path=a"])
-def test_a_stream_past_the_limit_is_refused_before_anything_starts(agent, id, reached, monkeypatch, route):
+@pytest.mark.parametrize("route", INSIDE)
+def test_a_call_past_the_limit_of_streams_is_refused_before_anything_starts(agent, id, reached, monkeypatch, route):
     monkeypatch.setattr(streams, "MOST_EACH", 1)
     with streams.slot(agent):
         assert "limit of 1 open streams" in inside(route, id, access.access_token(agent, id))

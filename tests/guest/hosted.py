@@ -53,6 +53,8 @@ class Hosted:
 @contextmanager
 def hosted_agent(folder, files=None):
     """`files` (path: bytes) are added to the image."""
+    from tests.machines.launchers import eventually  # Not at the top: the agent's process runs this file too.
+
     for path, content in (files or {}).items():
         target = folder / "extra" / path.lstrip("/")
         target.parent.mkdir(parents=True, exist_ok=True)
@@ -67,6 +69,8 @@ def hosted_agent(folder, files=None):
     )
     try:
         hosted = Hosted(folder, process)
+        eventually(lambda: (folder / "agent").exists() or process.poll() is not None)
+        assert process.poll() is None, "the agent did not start; it needs root, or user namespaces and subordinate ids"
         hosted.guest.wait_ready(60)
         yield hosted
     finally:

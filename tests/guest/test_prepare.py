@@ -42,6 +42,8 @@ FILES = {"/etc/pip.conf": "ours", "/etc/npm/new/npmrc": "ours"}
 @pytest.fixture
 def guest(tmp_path):
     with hosted_agent(tmp_path, IMAGE) as hosted:
+        for _ in ("the template", "a pooled clone"):
+            hosted.guest.warm_up()
         hosted.guest.prepare("first", ca_pem=OUR_PEM.decode(), env={"A": "1"}, files=FILES)
         yield hosted.guest
 
@@ -60,7 +62,7 @@ def test_a_clone_gets_new_names_and_keeps_the_rest(guest):
     assert first[2] != second[2] and len(second[2]) == 32
     assert second[3:] == ["1", BUNDLE]
     hosts = read(guest, "/etc/hosts")
-    assert b"first" not in hosts and all(name in hosts for name in (b"second", b"mine", b"from-the-image"))
+    assert hosts.count(b"127.0.1.1") == 1 and all(name in hosts for name in (b"second", b"mine", b"from-the-image"))
     assert read(guest, BUNDLE).count(OUR_PEM) == 1
     assert read(guest, "/etc/pip.conf") == b"edited\n"
 

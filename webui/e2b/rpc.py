@@ -39,7 +39,8 @@ def unary(schema: schemas.Schema, handler: Callable[[Call, Message], Message]) -
             call = _begin(request, "application/json")
             message = reading.json_body(request, MOST_MESSAGE)
             schemas.validate(message, schema)
-            with doors.working(call.space):
+            # Even a short call takes a place: a frozen guest would otherwise take every thread.
+            with streams.slot(call.space.caller), doors.working(call.space):
                 return JsonResponse(handler(call, message))
         except Exception as error:
             return errors.respond(error, rpc=True)

@@ -16,7 +16,8 @@ from webui.e2b.errors import Unsupported
 
 
 def health(request: HttpRequest, space: Workspace) -> HttpResponseBase:
-    space.stat("/")
+    with streams.slot(space.caller):
+        space.stat("/")
     return HttpResponse(status=204)
 
 
@@ -27,7 +28,8 @@ def _checked(path: str) -> str:
 
 def read(request: HttpRequest, space: Workspace) -> HttpResponseBase:
     path = _checked(request.GET.get("path", ""))
-    transfer = space.get(path, user=access.guest_user(request))
+    with streams.slot(space.caller):
+        transfer = space.get(path, user=access.guest_user(request))
     try:
         return downloads.of_pieces(space.caller, transfer, path)
     except Problem:

@@ -71,7 +71,7 @@ class Guest:
             attempt, pause = min(attempt * 2, 4.0), min(pause * 2, 0.1)
 
     def warm_up(self) -> None:
-        """Before a template's snapshot: run the start-up paths once, so that no clone has to load them from disk."""
+        """Run the start-up paths once: before a template's snapshot, and (much more briefly) in a pooled clone."""
         self._call("warm_up", wait=_LONGEST_DISK_JOB)
 
     def prepare(
