@@ -29,9 +29,9 @@ def complete(result: dict[str, Any], **_: Any) -> dict[str, Any]:
     for route in result["paths"].values():
         for operation in route.values():
             if body := operation.get("requestBody"):
-                # No body at all is read as an empty JSON object.
-                json_schema = body["content"].get("application/json", {}).get("schema")
-                body["required"] = json_schema is None or bool(json_schema.get("required"))
+                # No body at all is read as an empty JSON object, or as an empty file.
+                [(kind, content)] = body["content"].items()
+                body["required"] = kind == "application/yaml" or "required" in content["schema"]
     return result
 
 
