@@ -6,6 +6,7 @@ import os
 import shutil
 import socket
 import stat
+import threading
 from collections.abc import Iterator
 from pathlib import Path
 
@@ -33,6 +34,7 @@ class Cell:
         self.processes: list[Process] = []
         self.listener: socket.socket | None = None
         self.console = -1
+        self._listener_lock = threading.Lock()
 
     def create(self) -> None:
         self.folder.mkdir(mode=0o700)
@@ -69,6 +71,11 @@ class Cell:
         self.listener = self.listen(EGRESS_SOCKET, self.jail)
         self.listener.setblocking(False)
 
+    def share_listener(self) -> socket.socket | None:
+        # Were it closed in between, its number could by then be another VM's listener, and so another identity.
+        with self._listener_lock:
+            return self.listener.dup() if self.listener else None
+
     def connect(self, name: str, folder: Path | None = None) -> socket.socket:
         """A blocking connection to a socket of the VM's. Raises OSError at once if it is not taking any."""
         with _pinned((folder or self.jail) / name, stat.S_IFSOCK) as address:
@@ -103,9 +110,10 @@ class Cell:
             raise Unavailable(f"a process of VM {self.id} has not ended {KILL_SECONDS:g} s after it was killed")
         cgroups.remove(self.id, KILL_SECONDS)
         self.processes = []
-        if self.listener:
-            self.listener.close()
-            self.listener = None
+        with self._listener_lock:
+            if self.listener:
+                self.listener.close()
+                self.listener = None
         if self.console >= 0:
             console, self.console = self.console, -1
             os.close(console)

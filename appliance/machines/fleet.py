@@ -99,12 +99,11 @@ class Fleet:
     def egress(self, vm_id: str) -> socket.socket:
         vm = self.find(vm_id)
         vm.pristine = False
-        # Without the VM's lock, so that a slow save cannot hold up the gateway.
-        listener = vm.cell.listener
         vm.require_alive()
-        if not listener:
+        # Without the VM's lock, so that a slow save cannot hold up the gateway.
+        if not (listener := vm.cell.share_listener()):
             raise NotFound(f"VM {vm_id} is not running")
-        return listener.dup()
+        return listener
 
     def save(self, vm_id: str, snapshot_id: str, keep_running: bool) -> int:
         with contextlib.suppress(NotFound):

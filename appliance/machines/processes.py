@@ -21,7 +21,7 @@ class Process:
         self.pid, self._child = pid, child
         self._descriptor = os.pidfd_open(pid)
         # Closed only with the last reference, since any thread may still signal it or wait for it.
-        weakref.finalize(self, os.close, self._descriptor)
+        weakref.finalize(self, os.close, self._descriptor).atexit = False
         self.started = int(Path(f"/proc/{pid}/stat").read_bytes().rpartition(b")")[2].split()[19])
 
     @classmethod

@@ -47,7 +47,7 @@ class Vm:
         self.last_words = ""
         self._due = uptime() + machine.deadline - time.time()
         self._bell = os.eventfd(0, os.EFD_CLOEXEC | os.EFD_NONBLOCK)
-        weakref.finalize(self, os.close, self._bell)
+        weakref.finalize(self, os.close, self._bell).atexit = False
 
     def boot(self, guest: Path, image: Path, template: bool) -> None:
         shape, jail = self.machine.shape, self.cell.jail

@@ -57,7 +57,7 @@ if [ "$link" = serial ]; then
         reboot -f
     ) &
 else
-    /usr/sbin/modprobe vmw_vsock_virtio_transport
+    /usr/sbin/modprobe -a vmw_vsock_virtio_transport tcp_diag
 fi
 
 # The agent is not restarted: only its memory knows which commands have been started.

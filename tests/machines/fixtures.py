@@ -5,7 +5,7 @@ from types import SimpleNamespace
 
 import pytest
 
-from tests.kvmhost import runtime_under_test
+from tests.kvmhost import inside, runtime_under_test
 from tests.machines.launchers import RunningLauncher, new_id
 
 
@@ -13,8 +13,9 @@ from tests.machines.launchers import RunningLauncher, new_id
 def launcher(tmp_path_factory):
     """A launcher on QEMU, or on Firecracker in the runs that tests/kvmhost starts."""
     root = tmp_path_factory.mktemp("launcher")
+    # Firecracker writes out all of a VM's memory for each snapshot, which is slow in an emulated host.
     try:
-        with RunningLauncher(root / "data", runtime_under_test()) as running:
+        with RunningLauncher(root / "data", runtime_under_test(), 256 if inside() else 512) as running:
             yield running
     finally:
         shutil.rmtree(root)

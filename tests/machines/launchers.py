@@ -1,6 +1,7 @@
 """A real launcher process on a data folder of its own, for tests and benchmarks."""
 
 import os
+import signal
 import subprocess
 import sys
 import time
@@ -55,8 +56,8 @@ class RunningLauncher(Launcher):
         self.process = subprocess.Popen(command, env=os.environ | variables)
         eventually(self._answers)
 
-    def kill(self):
-        self.process.kill()
+    def kill(self, number=signal.SIGKILL):
+        self.process.send_signal(number)
         self.process.wait()
 
     def guest(self, vm_id):

@@ -1,10 +1,10 @@
 """What both runtimes must do. This file runs on QEMU here, and test_firecracker.py runs it again on Firecracker."""
 
+import glob
 import hashlib
 import os
 import random
 import signal
-import socket
 import time
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
@@ -50,17 +50,20 @@ def leftovers(launcher, vm_id):
     return [*processes_of(vm_id), *(place for place in places if place.exists())]
 
 
+def drafts(launcher):
+    return glob.glob(f"{launcher.layout.snapshots}/.*/draft/state")
+
+
 def listed(launcher, vm_id):
     return next((machine for machine in launcher.machines() if machine.id == vm_id), None)
 
 
-def tunnel(listener, guest, script):
+def tunnel(listener, guest, script, command_id=None):
     """Has the guest's shell open descriptor 3 to a server and run `script`. Returns the gateway's end."""
-    command_id = new_id()
-    guest.start(command_id, ["bash", "-c", f"exec 3<>/dev/tcp/upstream.example/80 && {script}"])
+    guest.start(command_id or new_id(), ["bash", "-c", f"exec 3<>/dev/tcp/upstream.example/80 && {script}"])
     listener.settimeout(PATIENCE)
     stream, _ = listener.accept()
-    stream.settimeout(PATIENCE)
+    stream.settimeout(PATIENCE / 5)
     assert stream.recv(4096).startswith(b"CONNECT upstream.example:80 ")
     stream.sendall(b"HTTP/1.1 200 OK\r\n\r\n")
     return stream
@@ -119,20 +122,40 @@ def test_the_host_confines_the_vms_processes(launcher, shape, vm):
 
 
 def test_a_flooded_console_is_bounded(launcher, vm):
-    sh(vm.guest, f"yes flooding | head -c {CONSOLE_BYTES + 4096} > /dev/console")
+    # An emulated KVM host takes a minute to pass that much through a serial port, so there only the bound is tried.
+    flood = 100 if launcher.runtime == "firecracker" else CONSOLE_BYTES + 4096
+    sh(vm.guest, f"yes flooding | head -c {flood} > /dev/console")
     assert "flooding" in launcher.console(vm.id)
     for pid in processes_of(vm.id):
-        assert os.stat(f"/proc/{pid}/fd/1").st_size == CONSOLE_BYTES
+        with open(f"/proc/{pid}/fd/1", "ab", buffering=0) as console:
+            assert console.tell() == CONSOLE_BYTES
+            with pytest.raises(PermissionError):
+                console.write(b"more")
     vm.guest.ping(PATIENCE)
 
 
-def test_streams_carry_bulk_both_ways_and_half_close(launcher, vm):
+def test_streams_carry_bulk_both_ways_and_end_with_their_client(launcher, vm):
     data = random.Random(1).randbytes(2 << 20)
     with launcher.egress(vm.id) as listener:
-        stream = tunnel(listener, vm.guest, "cat <&3 >/tmp/got && cat /tmp/got >&3")
+        stream = tunnel(listener, vm.guest, f"head -c {len(data)} <&3 >/tmp/got && cat /tmp/got >&3")
     stream.sendall(data)
-    stream.shutdown(socket.SHUT_WR)
     assert hashlib.sha256(read_all(stream)).digest() == hashlib.sha256(data).digest()
+
+
+def test_a_client_that_has_finished_sending_still_gets_its_answer(launcher, vm):
+    half_close = "perl -e 'shutdown STDOUT, 1' >&3"
+    with launcher.egress(vm.id) as listener:
+        stream = tunnel(
+            listener, vm.guest, f"printf question >&3; {half_close}; sleep 0.2; echo sent; cat <&3", "asker"
+        )
+    with stream:
+        assert stream.recv(100) == b"question"
+        eventually(lambda: vm.guest.read("asker", wait=1).stdout)
+        if launcher.runtime == "qemu":  # Firecracker's vsock has no half-close.
+            assert stream.recv(100) == b""
+        stream.sendall(b"answer")
+    output = eventually(lambda: (read := vm.guest.read("asker", wait=5, until_exit=True)).exit and read)
+    assert (output.stdout, output.exit.code) == (b"sent\nanswer", 0)
 
 
 def test_a_stalled_stream_holds_up_no_other(launcher, vm):
@@ -198,8 +221,14 @@ def test_vms_outlive_a_killed_launcher(launcher, shape, vm):
         launcher.start(vm_id, shape, later())
     sh(vm.guest, "echo kept > /dev/shm/note")
     epoch, pids = launcher.status().epoch, processes_of(vm.id)
-    launcher.set_deadline(overdue, time.time() + 2)
-    launcher.kill()
+    with ThreadPoolExecutor() as pool:
+        # The launcher dies while it has the VM paused for a fork.
+        saving = pool.submit(launcher.save, vm.id, snapshot := new_id(), keep_running=True)
+        eventually(
+            lambda: saving.done() or glob.glob(f"{launcher.layout.vms}/*/*/*/root/state.new") or drafts(launcher)
+        )
+        launcher.set_deadline(overdue, time.time() + 2)
+        launcher.kill()
     for pid in processes_of(dying)[:1]:
         os.kill(pid, signal.SIGKILL)
     (launcher.layout.vms / unrecorded / "machine.json").unlink()  # As when the launcher is killed in mid-start.
@@ -212,8 +241,9 @@ def test_vms_outlive_a_killed_launcher(launcher, shape, vm):
     eventually(lambda: not any(leftovers(launcher, vm_id) for vm_id in (dying, overdue, unrecorded)))
     assert not listed(launcher, dying).alive and not listed(launcher, overdue).alive
     assert listed(launcher, unrecorded) is None
+    launcher.drop_snapshot(snapshot)
     launcher.stop(vm.id)
-    assert leftovers(launcher, vm.id) == []
+    assert leftovers(launcher, vm.id) == drafts(launcher) == []
 
 
 def test_a_busy_vm_forks_into_independent_copies(launcher, vm):
@@ -248,7 +278,7 @@ def test_a_paused_vm_survives_a_restart_and_an_upgrade(launcher, shape, vm):
     size = launcher.save(vm.id, snapshot, keep_running=False)
     assert (leftovers(launcher, vm.id), listed(launcher, vm.id)) == ([], None)
     assert launcher.save(vm.id, snapshot, keep_running=False) == size
-    launcher.kill()
+    launcher.kill(signal.SIGTERM)
     launcher.launch()
     assert [(each.id, each.shape, each.size) for each in launcher.snapshots()] == [(snapshot, shape, size)]
 
