@@ -8,13 +8,18 @@ from appliance import schemas
 from appliance.access import bounds, references
 from appliance.access.callers import Caller
 from appliance.egress import grants
-from appliance.errors import Invalid
+from appliance.errors import Forbidden, Invalid
 from appliance.machines.model import BOUNDS
 from appliance.policy import parse_narrowing
 from appliance.sandboxes import host
 from appliance.sandboxes.models import Image, Kind, Sandbox
 
 ID = {"type": "string", "pattern": "^[0-9a-f]{20}$", "x-expects": "an id of 20 hexadecimal characters"}
+IMAGE = {
+    "type": "string",
+    "pattern": "^([A-Za-z0-9][A-Za-z0-9._@-]{0,63}|sha256:[0-9a-f]{64})$",
+    "x-expects": "an image's name or digest",
+}
 PATH = {"type": "string", "minLength": 1, "maxLength": 4096}
 ARGUMENT = {"type": "string", "maxLength": 131071}  # What Linux allows for one.
 COMMAND = schemas.array(ARGUMENT, 4096, minItems=1, description="The program and its arguments. No shell reads them.")
@@ -22,7 +27,7 @@ ENV = schemas.mapping(schemas.VARIABLE, ARGUMENT, 256)
 TIMEOUT = schemas.integer(description="Seconds, counted from `running`.")
 
 COMMON: dict[str, schemas.Schema] = {
-    "image": schemas.NAME,
+    "image": IMAGE,
     "profile": schemas.NAME,
     "secrets": schemas.array(schemas.NAME, 64),
     "env": ENV,
@@ -60,6 +65,8 @@ SANDBOX = schemas.record({**COMMON, "network": NETWORK, "on_timeout": {"enum": [
 
 def build(caller: Caller, kind: Kind, request: Mapping[str, Any]) -> Sandbox:
     """The unsaved row for a request that its schema has passed. Raises unless the role allows all of it."""
+    if request.get("image", "").startswith("sha256:"):
+        request = {**request, "image": _name_of(caller, request["image"])}
     asked = bounds.resolve(caller, request, host.limits())
     image = Image.objects.filter(name=asked["image"]).first()
     if image is None:
@@ -83,6 +90,14 @@ def build(caller: Caller, kind: Kind, request: Mapping[str, Any]) -> Sandbox:
     )
     sandbox.shape  # noqa: B018  Refuses a role's default that no VM can have.
     return sandbox
+
+
+def _name_of(caller: Caller, digest: str) -> str:
+    """Roles name images, so a digest stands for the first name that has it and that the role may use."""
+    for name in Image.objects.filter(digest=digest).order_by("name").values_list("name", flat=True):
+        if caller.role.may_use("image", name):
+            return name
+    raise Forbidden(f'no image that role "{caller.role.name}" may use has the digest {digest}', field="image")
 
 
 def summary(sandbox: Sandbox) -> dict[str, Any]:

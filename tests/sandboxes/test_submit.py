@@ -4,7 +4,7 @@ from django.db import transaction
 from appliance.audit.models import Event
 from appliance.errors import Conflict
 from appliance.sandboxes import tasks
-from appliance.sandboxes.models import Sandbox, Upload
+from appliance.sandboxes.models import Image, Sandbox, Upload
 from appliance.store.models import Setting
 from tests.accounts import CODER, make_caller
 
@@ -48,6 +48,12 @@ def test_a_bad_submission_is_named_and_changes_nothing(api, agent, body, status,
     assert said in error["message"]
     assert not Sandbox.objects.exists()
     assert Event.objects.filter(kind="access.refused").count() == (status == 403)
+
+
+def test_an_image_can_be_pinned_by_its_digest(api, agent, base_image):
+    assert api(agent).post("tasks/", {**TRUE, "image": base_image.digest}).json()["image"] == "base"
+    other = Image.objects.create(name="other", digest="sha256:" + "1" * 64, size=1)
+    assert api(agent).post("tasks/", {**TRUE, "image": other.digest}).status_code == 403
 
 
 def test_an_idempotency_key_is_per_owner_and_per_body(api, agent, other_agent):
