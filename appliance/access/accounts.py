@@ -18,7 +18,7 @@ from appliance.access.changes import Change
 from appliance.access.models import Account, Kind, Role
 from appliance.access.permissions import ADMIN
 from appliance.audit import chain
-from appliance.errors import Conflict, Fault, Invalid
+from appliance.errors import Conflict, Fault, Forbidden, Invalid
 from appliance.store import generation
 
 _AGENT = {"role": schemas.NAME, "description": schemas.DESCRIPTION}
@@ -113,6 +113,8 @@ def reset_password(caller: Caller, name: str, password: str | None = None) -> st
     caller.require("access.manage")
     user = get(caller, Kind.USER, name)
     bounds.require_holding(caller, user.role)
+    if user.pk == caller.account.pk:  # Else a borrowed token or session would do for the password and authenticator.
+        raise Forbidden("change your own password in the console, or with `fumehood user reset-password` on the host")
     if password is None:
         password = _random_password()
     else:

@@ -11,7 +11,7 @@ from django.db import transaction
 from appliance.access.models import Account, Role, Token
 from appliance.access.permissions import ADMIN, BUILT_IN_ROLES, PERMISSIONS
 from appliance.audit import chain
-from appliance.errors import Forbidden
+from appliance.errors import Forbidden, Unauthenticated
 
 SYSTEM = "system"
 
@@ -74,6 +74,11 @@ class Caller:
             return False
         self.account = account
         return not account.barred
+
+    def confirm(self) -> None:
+        """After reading a request's body, which its sender can hold back for as long as it likes."""
+        if not self.still_valid():
+            raise Unauthenticated("the token or its account is no longer valid")
 
 
 def guarded(function: Callable[Concatenate[Caller, P], T]) -> Callable[Concatenate[Caller, P], T]:

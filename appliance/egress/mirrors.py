@@ -53,12 +53,20 @@ def normalised(mirrors: Mirrors) -> dict[str, Any]:
             faults.append(Fault(str(error), f"{kind}.url"))
         for position, text in enumerate(mirror.get("allow", ())):
             try:
-                entry.setdefault("allow", []).append(parse_rule(text).text)
+                entry.setdefault("allow", []).append(_reading(text))
             except Invalid as error:
                 faults.append(Fault(str(error), f"{kind}.allow[{position}]"))
     if faults:
         raise Invalid(faults=faults)
     return clean
+
+
+def _reading(text: str) -> str:
+    """A rule that names no method would allow uploads too."""
+    rule = parse_rule(text)
+    if rule.uninspected:
+        raise Invalid("a mirror is read over HTTP or HTTPS; put a tcp:// tunnel in a profile")
+    return rule.text if rule.methods else f"GET,HEAD {rule.text}"
 
 
 def _url(text: str) -> str:
@@ -74,8 +82,8 @@ def rules(mirrors: Mirrors) -> list[str]:
     found = []
     for kind, mirror in sorted(mirrors.items()):
         folder = mirror["url"].rstrip("/")
-        if kind == "pip" and urlsplit(folder).path.endswith("/simple"):
-            folder = folder.removesuffix("/simple")  # The files lie beside the index.
+        if kind == "pip" and urlsplit(folder).path.endswith(("/simple", "/+simple")):
+            folder = folder.rpartition("/")[0]  # The files lie beside the index.
         found += [f"GET,HEAD {folder}", *mirror.get("allow", ())]
     return list(dict.fromkeys(found))
 
@@ -110,7 +118,8 @@ def guest_files(mirrors: Mirrors) -> dict[str, str]:
 
 
 def _apt_source(mirror: Mapping[str, Any]) -> str:
-    suites = mirror.get("suites", ["trixie"])
+    # For the usual `./`, apt asks for /./InRelease, and the gateway refuses dot segments.
+    suites = ["/" if suite == "./" else suite.removeprefix("./") for suite in mirror.get("suites", ["trixie"])]
     lines = ["Types: deb", f"URIs: {mirror['url']}", f"Suites: {' '.join(suites)}"]
     if not suites[0].endswith("/"):
         lines.append(f"Components: {' '.join(mirror.get('components', ['main']))}")

@@ -10,7 +10,7 @@ from appliance.access.callers import Caller, guarded, service
 from appliance.access.changes import Change
 from appliance.egress import grants
 from appliance.egress.models import BUILT_IN_PROFILES, Profile
-from appliance.errors import Conflict, Fault, Invalid, NotFound
+from appliance.errors import Conflict, Fault, Forbidden, Invalid, NotFound
 from appliance.policy.rules import METHODS
 
 _RULES = schemas.array(schemas.STRING, policy.MAX_RULES)
@@ -108,7 +108,16 @@ def _store(
         for field in grants.LISTS:
             setattr(profile, field, list(dict.fromkeys(getattr(profile, field))))
         made.append(changes.write(caller, profile, old.document if old else None))
+    _refuse_own(caller, {name for name, change in zip(drafts, made, strict=True) if change})
     return made
+
+
+def _refuse_own(caller: Caller, changed: set[str]) -> None:
+    """An agent does not write the rules that it runs under, unless it manages access, and so could make a user to."""
+    if caller.account.is_agent and caller.can("tasks.submit", "sandboxes.create") and not caller.can("access.manage"):
+        for name in sorted(_reaching(changed, _includes())):
+            if caller.role.may_use("profile", name):
+                raise Forbidden(f'this changes profile "{name}", under which you can run work; a person must do that')
 
 
 @service
@@ -180,14 +189,18 @@ def _check(drafts: dict[str, Profile], fields: Mapping[str, str]) -> None:
     _check_includers(set(drafts), drafts, includes)
 
 
-def _check_includers(changed: set[str], drafts: Mapping[str, Profile], includes: Mapping[str, list[str]]) -> None:
-    affected = set(changed)
+def _reaching(names: set[str], includes: Mapping[str, list[str]]) -> set[str]:
+    """These profiles, and all that include one of them, directly or not."""
+    found = set(names)
     for name in TopologicalSorter(includes).static_order():
-        if name not in changed and affected.intersection(includes[name]):
-            affected.add(name)
-            try:
-                grants.profile(name, drafts)
-            except Invalid as error:
-                raise Invalid(
-                    f'this would break profile "{name}", which includes it: {error.faults[0].message}'
-                ) from None
+        if found.intersection(includes[name]):
+            found.add(name)
+    return found
+
+
+def _check_includers(changed: set[str], drafts: Mapping[str, Profile], includes: Mapping[str, list[str]]) -> None:
+    for name in sorted(_reaching(changed, includes) - changed):
+        try:
+            grants.profile(name, drafts)
+        except Invalid as error:
+            raise Invalid(f'this would break profile "{name}", which includes it: {error.faults[0].message}') from None

@@ -28,8 +28,10 @@ def test_a_new_user_has_no_password_until_one_is_set(admin):
     assert Account.objects.get(name="new").check_password("plover quince anvil")
 
 
-def test_changing_ones_password_takes_the_old_one(admin):
-    old = accounts.reset_password(admin, "admin")
+def test_changing_ones_password_takes_the_old_one(system, admin):
+    with pytest.raises(Forbidden, match="your own password"):
+        accounts.reset_password(admin, "admin")
+    old = accounts.reset_password(system, "admin")
     admin.still_valid()
     with pytest.raises(Invalid, match="wrong"):
         accounts.change_password(admin, "guess", "plover quince anvil")

@@ -11,6 +11,7 @@ from appliance.access.models import Token
 from appliance.audit.models import Event
 from appliance.errors import Forbidden, NotFound, Unauthenticated
 from tests.accounts import make_caller
+from webui.api import reading
 
 
 def test_a_token_is_shown_once_and_stored_nowhere(api, admin, agent):
@@ -30,6 +31,17 @@ def test_rotation_leaves_the_other_token_working(admin, agent):
     with pytest.raises(Unauthenticated, match="revoked"):
         authenticate(agent.token)
     assert authenticate(second).name == "ci-bot"
+
+
+@pytest.mark.parametrize(("route", "body"), [("tokens/", {"account": "admin"}), ("site/apply/", b"profiles: {a: }")])
+def test_a_token_that_is_revoked_while_its_body_arrives_does_nothing(api, system, admin, monkeypatch, route, body):
+    def late(*arguments, chunks=reading.chunks):
+        tokens.revoke(system, admin.token_id)
+        return chunks(*arguments)
+
+    monkeypatch.setattr(reading, "chunks", late)
+    assert api(admin).post(route, body).status_code == 401
+    assert Event.objects.latest("id").kind == "token.revoked"
 
 
 def test_a_token_expires(admin):

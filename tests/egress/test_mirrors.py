@@ -54,6 +54,15 @@ def test_only_guests_with_the_profile_are_configured():
     assert (grants.profile("public").files, grants.profile("public").env) == ({}, {})
 
 
+def test_devpis_files_and_further_rules_are_read_only_too(admin):
+    pip = {"url": "https://m.example/root/main/+simple/", "allow": ["files.example"]}
+    sections.save(admin, "mirrors", {"pip": pip})
+    assert [rule.text for rule in grants.profile("registries").compiled.allow] == [
+        "GET,HEAD https://m.example/root/main",
+        "GET,HEAD https://files.example",
+    ]
+
+
 def test_a_flat_apt_repository_with_its_own_key(admin):
     key = "-----BEGIN PGP PUBLIC KEY BLOCK-----\n\nabc\n-----END PGP PUBLIC KEY BLOCK-----\n"
     sections.save(admin, "mirrors", {"apt": {**MIRRORS["apt"], "suites": ["./"], "signed_by": key}})
@@ -61,7 +70,7 @@ def test_a_flat_apt_repository_with_its_own_key(admin):
         grants.profile("registries")
         .files["/etc/apt/sources.list.d/debian.sources"]
         .endswith(
-            "Suites: ./\nSigned-By:\n -----BEGIN PGP PUBLIC KEY BLOCK-----\n .\n abc\n"
+            "Suites: /\nSigned-By:\n -----BEGIN PGP PUBLIC KEY BLOCK-----\n .\n abc\n"
             " -----END PGP PUBLIC KEY BLOCK-----\n"
         )
     )

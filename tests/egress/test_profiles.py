@@ -5,9 +5,10 @@ import pytest
 from appliance.access.changes import NEW
 from appliance.audit.models import Event
 from appliance.egress import grants, profiles
-from appliance.errors import Conflict, Invalid
+from appliance.errors import Conflict, Forbidden, Invalid
 from appliance.site import sections
 from appliance.store import generation
+from tests.accounts import make_caller
 
 
 def allowed(name):
@@ -96,6 +97,16 @@ def test_a_profile_in_use_is_not_deleted(admin, coder):
     profiles.save(admin, "wider", {"include": ["coding"]})
     with pytest.raises(Conflict, match='in use by role "coder", profile "wider"'):
         profiles.delete(admin, "coding")
+
+
+def test_an_agent_cannot_edit_the_rules_that_it_runs_under(admin):
+    profiles.save_all(admin, {"inner": {}, "own": {"include": ["inner"]}})
+    agent = make_caller("editor", {"permissions": ["tasks.submit", "profiles.manage"], "profiles": ["own"]})
+    for name in ("own", "inner"):
+        with pytest.raises(Forbidden, match='changes profile "own"'):
+            profiles.save(agent, name, {"allow": ["a.example"]})
+    assert allowed("own") == []
+    assert profiles.save(agent, "other", {"include": ["own"]})
 
 
 def test_a_preview_saves_nothing(admin, coder):

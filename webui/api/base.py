@@ -65,6 +65,7 @@ class View(APIView):
     def body(self, schema: Schema | None = None) -> Any:
         """The request's JSON, validated if there is a schema. No body at all is an empty object."""
         document = reading.json_body(self.request._request)
+        self.request.caller.confirm()  # type: ignore[attr-defined]
         if schema is not None:
             validate(document, schema)
         return document

@@ -42,6 +42,7 @@ class Apply(View):
         """All of it or nothing; what it omits is kept. Send the file's bytes as they are. JSON is YAML too."""
         check = self.query(OPTIONS)["check"]
         data = b"".join(reading.chunks(request._request, reader.LARGEST, "a site file"))
+        request.caller.confirm()
         outcome = apply.apply(request.caller, data, check)
         shown = [_show(change) for change in outcome if change]
         return Response({"applied": not check, "changes": shown, "unchanged": len(outcome) - len(shown)})
