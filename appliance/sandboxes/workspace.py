@@ -191,6 +191,7 @@ class Workspace:
             self._record("command.ended", command_id=command_id, exit_code=seen.exit.code, timed_out=timed_out)
 
     def _record(self, kind: str, **detail: Any) -> None:
+        self.recheck()  # The request's body may have been held back since the caller was admitted.
         given = {name: value for name, value in detail.items() if value is not None}
         self.caller.record(kind, **self.sandbox.event_fields, detail=given)
 

@@ -9,11 +9,11 @@ import pytest
 from django.utils import timezone
 from huey.registry import Message
 
-from appliance.access import roles
+from appliance.access import roles, tokens
 from appliance.egress import profiles
-from appliance.errors import Conflict, Forbidden, NotFound
+from appliance.errors import Conflict, Forbidden, NotFound, Unauthenticated
 from appliance.machines.client import Shape
-from appliance.sandboxes import outputs, services, tasks, transitions, uploads, work
+from appliance.sandboxes import outputs, services, tasks, transitions, uploads, work, workspace
 from appliance.sandboxes.gateway import Source
 from appliance.sandboxes.models import Sandbox, Upload
 from appliance.sandboxes.queue import JsonSerializer
@@ -138,6 +138,14 @@ def test_queued_work_is_held_to_the_role_as_it_is_when_it_starts(agent, system, 
     assert admit() == []
     task.refresh_from_db()
     assert (task.state, task.error.endswith(why)) == ("stopped", True)
+
+
+def test_a_token_revoked_while_its_request_arrives_starts_no_command(agent, system, monkeypatch):
+    monkeypatch.setattr(workspace, "RECHECK_SECONDS", 0)
+    space = workspace.enter(agent, running(agent).id)
+    tokens.revoke(system, agent.token_id)
+    with pytest.raises(Unauthenticated):
+        space.start(["true"])
 
 
 def test_a_withdrawn_permission_ends_egress(agent, system):

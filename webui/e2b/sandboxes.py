@@ -87,7 +87,7 @@ def _started(caller: Caller, id: str, seconds: float = PATIENCE) -> Sandbox:
 def create(request: HttpRequest, caller: Caller) -> HttpResponseBase:
     if "Idempotency-Key" in request.headers:
         raise Unsupported("idempotency_key")
-    asked = options.new_sandbox(reading.json_body(request))
+    asked = options.new_sandbox(_body(request, caller))
     with slot(caller):
         return JsonResponse(_opened(caller, _started(caller, services.create(caller, asked).id)), status=201)
 
@@ -129,7 +129,7 @@ def _time(text: str) -> Any:
 
 def connect(request: HttpRequest, caller: Caller, id: str) -> HttpResponseBase:
     """Resumes a paused sandbox. A running one's deadline moves only if that makes it later."""
-    timeout = options.resumed(reading.json_body(request))
+    timeout = options.resumed(_body(request, caller))
     sandbox = _alive(caller, id)
     guarded(services.own)(caller, id)
     resuming = sandbox.state != State.RUNNING
@@ -147,13 +147,13 @@ def connect(request: HttpRequest, caller: Caller, id: str) -> HttpResponseBase:
 
 
 def set_timeout(request: HttpRequest, caller: Caller, id: str) -> HttpResponseBase:
-    asked = options.accepted(reading.json_body(request), record({"timeout": requests.TIMEOUT}, ["timeout"]))
+    asked = options.accepted(_body(request, caller), record({"timeout": requests.TIMEOUT}, ["timeout"]))
     services.extend(caller, _alive(caller, id).id, asked["timeout"])
     return HttpResponse(status=204)
 
 
 def pause(request: HttpRequest, caller: Caller, id: str) -> HttpResponseBase:
-    options.accepted(reading.json_body(request), record({}))
+    options.accepted(_body(request, caller), record({}))
     with slot(caller):
         services.pause(caller, _alive(caller, id).id)
         sandbox = services.settled(caller, id, PATIENCE)
@@ -164,7 +164,7 @@ def pause(request: HttpRequest, caller: Caller, id: str) -> HttpResponseBase:
 
 def fork(request: HttpRequest, caller: Caller, id: str) -> HttpResponseBase:
     schema = record({"timeout": requests.TIMEOUT, "count": services.FORK_COUNT})
-    asked = options.accepted(reading.json_body(request), schema)
+    asked = options.accepted(_body(request, caller), schema)
     deadline = time.monotonic() + PATIENCE
     results: list[dict[str, Any]] = []
     with slot(caller):
@@ -182,3 +182,9 @@ def kill(request: HttpRequest, caller: Caller, id: str) -> HttpResponseBase:
     with suppress(TooMany), slot(caller):
         work.wait_until(caller, Kind.SANDBOX, id, lambda _: False, PATIENCE)
     return HttpResponse(status=204)
+
+
+def _body(request: HttpRequest, caller: Caller) -> dict[str, Any]:
+    document = reading.json_body(request)
+    caller.confirm()
+    return document
