@@ -74,11 +74,11 @@ def history(caller: Caller, subject: str, limit: int = 50) -> list[Event]:
 
 @guarded
 def reached(
-    caller: Caller, agent: str = "", secret: str = "", verdict: str = "", limit: int = 100
+    caller: Caller, agent: str = "", secret: str = "", verdict: str = "", limit: int = 100, before: int | None = None
 ) -> list[summaries.Reach]:
     """Where an agent's requests went, or a secret did, with counts and under which rules."""
     caller.require("audit.view", "work.view_all")
-    return summaries.reached(agent, secret, verdict, limit)
+    return summaries.reached(agent, secret, verdict, limit, before)
 
 
 @guarded

@@ -5,8 +5,10 @@ import logging
 import zlib
 from dataclasses import asdict
 from datetime import UTC, datetime, timedelta
+from typing import Any
 
 from cryptography.hazmat.primitives.asymmetric.ed25519 import Ed25519PrivateKey
+from django.db import transaction
 
 from appliance.audit import chain, retention, signatures
 from appliance.audit.signatures import ANCHOR, CHECKPOINT, Ledger, Signed
@@ -37,10 +39,11 @@ class Signer:
             for _ in range(STEPS_PER_TICK):
                 if self._sign(now) < STEP:
                     break
+            if pause := self.ledger.broken():
+                self._resume(pause, now)
         except Broken as broken:
             self._raise_alarm(broken)
             return
-        self.ledger.broken_file.unlink(missing_ok=True)
         self._anchor(now or datetime.now(UTC))
 
     def _sign(self, now: datetime | None) -> int:
@@ -72,8 +75,20 @@ class Signer:
     def _raise_alarm(self, broken: Broken) -> None:
         if not self.ledger.broken():
             log.error("the audit chain is broken, and nothing more is signed: %s", broken)
-            signatures.write(self.ledger.broken_file, {"id": broken.id, "why": str(broken)})
+            head, since = self.ledger.head(), datetime.now(UTC).isoformat(timespec="seconds")
+            pause = {"id": broken.id, "why": str(broken), "since": since, "signed_through": head.id if head else 0}
+            signatures.write(self.ledger.broken_file, pause)
             chain.record("audit.broken", severity="alert", actor="system", detail={"id": broken.id, "why": str(broken)})
+
+    def _resume(self, pause: dict[str, Any], now: datetime | None) -> None:
+        """While nothing was signed, newer events could be rewritten, the alarm too. So the gap itself is signed."""
+        detail = {"unsigned_after": pause.get("signed_through"), "since": pause.get("since"), "why": pause.get("why")}
+        with transaction.atomic():
+            id = chain.record("audit.resumed", severity="alert", actor="system", detail=detail)
+            written = chain.rows_of([id])
+        self._sign(now)
+        if (head := self.ledger.head()) and head.id >= id and chain.rows_of([id]) == written:
+            self.ledger.broken_file.unlink()
 
     def _anchor(self, now: datetime) -> None:
         """Let the trail begin later, if the worker has archived its start.

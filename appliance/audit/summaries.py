@@ -57,10 +57,14 @@ def top_denied(hours: int = 24, limit: int = 10, now: datetime | None = None) ->
     return [{"host": host, "count": count} for host, count in ranked]
 
 
-def reached(agent: str = "", secret: str = "", verdict: str = "", limit: int = 100) -> list[Reach]:
-    """Where requests went, the latest first."""
+def reached(
+    agent: str = "", secret: str = "", verdict: str = "", limit: int = 100, before: int | None = None
+) -> list[Reach]:
+    """Where requests went, the latest first. For the next page, pass the last one's `last_event` as `before`."""
     tallies.try_to_catch_up()
     rows = Traffic.objects.order_by("-last_id")
+    if before is not None:
+        rows = rows.filter(last_id__lt=before)
     if agent:
         rows = rows.filter(actor=agent)
     if verdict:

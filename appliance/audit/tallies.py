@@ -138,14 +138,15 @@ def _fold_denials(rows: list[tuple[Any, ...]]) -> None:
         if verb := git_method(detail):  # A rule is for the repository, not for one step of git's protocol.
             method, path = verb, path.rsplit("/", 2 if method == "GET" else 1)[0] or "/"
         if name not in groups:
-            groups[name] = Denial(key=name, profile=profile, scheme=scheme, host=host, port=port, first=time, path=path)
+            groups[name] = Denial(key=name, profile=profile, scheme=scheme, host=host, port=port, first=time)
         group = groups[name]
         group.count += count
         group.last, group.last_id = time, id
         group.agents = _with(group.agents, actor)
         group.reasons = _with(group.reasons, reason)
-        group.methods = _with(group.methods, method)
-        group.path = common_path(group.path, path)
+        if reason == "not_allowed":  # No allow rule answers the others, so they must not widen the suggestion.
+            group.methods = _with(group.methods, method)
+            group.path = common_path(group.path, path)
     changing = ["count", "last", "last_id", "agents", "reasons", "methods", "path"]
     Denial.objects.bulk_create(groups.values(), update_conflicts=True, update_fields=changing, unique_fields=["id"])
 

@@ -1,5 +1,6 @@
 """Checks the trail in the database against the gateway's signatures."""
 
+from collections.abc import Iterator
 from dataclasses import asdict, dataclass
 from datetime import UTC, datetime, timedelta
 from typing import Any
@@ -8,8 +9,8 @@ from cryptography.hazmat.primitives.asymmetric.ed25519 import Ed25519PublicKey
 from django.conf import settings
 from django.db import transaction
 
-from appliance.audit import chain, signatures
-from appliance.audit.models import Event
+from appliance.audit import chain, form, signatures, tallies
+from appliance.audit.models import Event, Span
 from appliance.audit.signatures import ANCHOR, Ledger
 from appliance.audit.walk import Broken, Report, Walk
 from appliance.errors import Unavailable
@@ -58,12 +59,27 @@ def verify() -> Report:
         walk = Walk(_key())
         try:
             walk.begin_after(anchor, ANCHOR)
-            walk.follow(chain.rows(walk.id, chain.head()), files.checkpoints(walk.id, head))
+            walk.follow(_findable(chain.rows(walk.id, chain.head())), files.checkpoints(walk.id, head))
         except Broken as broken:
             if files.anchor() != anchor:  # Retention removed events under our feet.
                 continue
             return walk.report(broken)
         return walk.report()
+
+
+def _findable(rows: Iterator[form.Row]) -> Iterator[form.Row]:
+    """Searches by time go by the spans, so a span that was tampered with would hide events that are in the chain."""
+    tallied, block, first, last = tallies.position(), -1, "", ""
+    for row in rows:
+        yield row
+        if row[0] > tallied:
+            continue
+        if row[0] // Span.SIZE != block:
+            block = row[0] // Span.SIZE
+            times = Span.objects.filter(block=block).values_list("first", "last").first()
+            first, last = map(chain.stored_time, times) if times and all(times) else ("", "")
+        if not first <= row[form.TIME] <= last:
+            raise Broken(row[0], f"the index of times was changed, so that searches by time can miss event {row[0]}")
 
 
 def verify_and_remember() -> Report:

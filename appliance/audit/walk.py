@@ -2,7 +2,7 @@
 
 import json
 from collections.abc import Iterable, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import IO, Any
 
 from cryptography.hazmat.primitives.asymmetric.ed25519 import Ed25519PublicKey
@@ -98,14 +98,20 @@ class Walk:
         return Report(not broken, message + ".", first_bad, events, self.start, self.signed_id, self.signed_at)
 
 
-def verify_export(file: IO[bytes], key: Ed25519PublicKey) -> Report:
-    """Check a whole JSON Lines export, or an archive. Every event in it must lie under a signature."""
+def verify_export(file: IO[bytes], key: Ed25519PublicKey, through: int = 0) -> Report:
+    """Check a whole JSON Lines export, or an archive. Every event in it must lie under a signature.
+
+    Any earlier state of the chain is signed too, so only `through` can show that the file's end was not cut off.
+    """
     walk = Walk(key)
     try:
         follow_export(walk, file)
+        if walk.id < through:
+            raise Broken(walk.id + 1, f"{_events(walk.id + 1, through)} missing from the end")
     except Broken as broken:
         return walk.report(broken)
-    return walk.report()
+    report = walk.report()
+    return replace(report, message=f"{report.message} A file cannot show that there are no later events.")
 
 
 def follow_export(walk: Walk, file: IO[bytes]) -> None:

@@ -99,7 +99,7 @@ def _waiting(caller: Caller) -> QuerySet[Denial]:
 def _take(caller: Caller, id: int) -> Group:
     caller.require("profiles.manage")
     if caller.account.is_agent:
-        raise Forbidden("only a person can allow, mute or dismiss a denial, whatever an agent's role says")
+        raise Forbidden("only a person can allow, mute or dismiss a denial")
     group = get(caller, id)
     Denial.objects.filter(id=id).delete()
     return group

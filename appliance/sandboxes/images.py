@@ -62,6 +62,7 @@ def check_name(caller: Caller, name: str) -> None:
     caller.require("images.manage")
     schemas.validate(name, schemas.NAME, "name")
     _refuse_built_in(name)
+    imaging.require_hold(caller, name)
     if other := Image.objects.filter(name__iexact=name).exclude(name=name).first():
         raise Conflict(f'"{name}" differs from the image "{other.name}" only in case', field="name")
     _refuse_if_in_making(name)
@@ -73,6 +74,7 @@ def remove(caller: Caller, name: str) -> None:
     caller.require("images.manage")
     image = get(caller, name)
     _refuse_built_in(image.name)
+    imaging.require_hold(caller, image.name)
     _refuse_if_in_making(image.name)
     references.refuse_if_used("image", image.name)
     changes.announce(caller, changes.Change(f"image:{image.name}", imaging.document(image), None))

@@ -95,6 +95,14 @@ def test_pages_give_each_event_once(api, auditor, start):
     assert found == (ids if start else ids[::-1])
 
 
+def test_what_was_reached_comes_in_pages(api, auditor):
+    chain.append([request(f"{name}.example") for name in "abc"])
+    first = api(auditor).get("events/reach/", agent="bot", limit=2).json()
+    assert [line["host"][0] for line in first["results"] + api(auditor).get(first["next"]).json()["results"]] == [
+        *"cba"
+    ]
+
+
 def test_the_api_and_the_export_give_the_same_document(api, auditor, work):
     (exported,) = b"".join(export.stream(Filters(secret="llm-key"), "jsonl")).splitlines()
     assert api(auditor).get(f"events/{work['my request']}/").json() == json.loads(exported)

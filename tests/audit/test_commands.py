@@ -27,7 +27,7 @@ def fumehood(live_server, admin, monkeypatch):
     monkeypatch.setenv("FUMEHOOD_TOKEN", admin.token)
 
     def run(*arguments, code=0, env=None):
-        done = subprocess.run([*COMMAND, *map(str, arguments)], capture_output=True, env=env, timeout=120)
+        done = subprocess.run([*COMMAND, *map(str, arguments)], input=b"", capture_output=True, env=env, timeout=120)
         assert done.returncode == code, done
         return (done.stdout or done.stderr).decode()
 
@@ -116,5 +116,6 @@ def test_from_a_denial_to_a_rule_and_its_replay(fumehood, admin, tmp_path):
     site.write_text("profiles:\n  coding:\n    allow: ['*.com']\n")
     assert "line 3: profiles.coding.allow[0]" in fumehood("replay", "coding", site, code=1)
 
-    assert "allow GET https://elsewhere.example/pkg" in fumehood("denials", "allow", line.split()[0])
+    assert "Allow GET https://elsewhere.example/pkg in" in fumehood("denials", "allow", line.split()[0], code=1)
+    assert "allow GET https://elsewhere.example/pkg" in fumehood("denials", "allow", line.split()[0], "--yes")
     assert "GET https://elsewhere.example/pkg" in profiles.get(admin, "coding").allow

@@ -62,6 +62,13 @@ def test_lines_removed_moved_or_added_are_found(events, check):
     assert not check([]).ok
 
 
+def test_a_file_that_poses_as_an_older_export_fails_against_a_known_id(events, signer):
+    events[0]["head"] = events[9]["checkpoint"]
+    text = "\n".join(map(json.dumps, events[:10])).encode()
+    assert "cannot show that there are no later" in verify_export(io.BytesIO(text), signer.key.public_key()).message
+    assert verify_export(io.BytesIO(text), signer.key.public_key(), through=15).first_bad == 11
+
+
 def test_a_rewritten_end_cannot_pass_as_merely_unsigned(events, check, signer):
     events[0]["head"] = asdict(list(signer.ledger.log())[1])
     del events[-1]["checkpoint"]

@@ -54,6 +54,11 @@ def test_the_suggested_rule(admin, denials, rule):
     assert (group.rule, bool(group.note)) == (rule, not rule)
 
 
+def test_what_no_rule_would_answer_does_not_widen_the_suggestion(admin):
+    chain.append([denial(reason="denied_by_rule", method="DELETE", path="/admin"), denial(path="/pkg/a")])
+    assert inbox.groups(admin)[0].rule == "GET https://elsewhere.example/pkg/a"
+
+
 def test_allowing_adds_the_rule_and_says_who_did(api, admin, group):
     assert api(admin).post(f"denials/{group['id']}/allow/").json() == {"profile": "coding", "added": [group["rule"]]}
     assert decide("https://elsewhere.example/pkg/a").allowed

@@ -6,7 +6,7 @@ from datetime import UTC, datetime, timedelta
 import pytest
 from cryptography.hazmat.primitives.asymmetric.ed25519 import Ed25519PrivateKey
 
-from appliance.audit import chain, checkpoints, form, signatures, verification
+from appliance.audit import chain, checkpoints, form, signatures, tallies, verification
 from appliance.audit.checkpoints import Signer
 from appliance.audit.models import Event
 from tests.audit.support import request, sql
@@ -140,6 +140,25 @@ def test_signing_goes_on_once_the_chain_is_mended(signer):
     signer.tick()
     assert signer.ledger.head().id == chain.head()
     assert verification.status().state == "ok"
+
+
+def test_a_pause_in_signing_cannot_be_hidden(signer):
+    sql("UPDATE audit_event SET hash = x'00' WHERE id = 30")
+    signer.tick()
+    sql("DELETE FROM audit_event WHERE id > 30")
+    rehash(30)
+    signer.tick()
+    resumed = Event.objects.get(kind="audit.resumed", severity="alert")
+    assert (resumed.detail["unsigned_after"], signer.ledger.head().id) == (30, resumed.id)
+
+
+@pytest.mark.parametrize("tamper", ["DELETE FROM audit_span", "UPDATE audit_span SET last = '2001-01-01 00:00:00'"])
+def test_events_cannot_be_hidden_from_searches_by_time(tamper):
+    tallies.catch_up()
+    chain.append([request()])
+    assert verification.verify().ok
+    sql(tamper)
+    assert_broken(1, "searches by time")
 
 
 def test_a_backlog_is_signed_in_steps(signer, monkeypatch):

@@ -6,7 +6,7 @@ import pytest
 
 from appliance.access import roles, tokens
 from appliance.audit.models import Event
-from appliance.errors import Conflict, Invalid
+from appliance.errors import Conflict, Forbidden, Invalid
 from appliance.machines.client import LauncherDown
 from appliance.sandboxes import host, images, uploads
 from appliance.sandboxes.models import Image, ImageJob
@@ -76,6 +76,15 @@ def test_names_that_will_not_do(admin):
             images.check_name(admin, name)
     with pytest.raises(Conflict, match="comes with"):
         images.remove(admin, "sha256:base")
+
+
+def test_an_image_outside_the_role_is_neither_replaced_nor_removed():
+    Image.objects.create(name="theirs", digest="sha256:theirs", size=1)
+    builder = make_caller("builder", {"permissions": ["images.manage"], "images": ["base"]})
+    images.check_name(builder, "new")
+    for change in (queue, images.remove):
+        with pytest.raises(Forbidden, match='image "theirs" is outside role'):
+            change(builder, "theirs")
 
 
 def test_anothers_upload_cannot_be_imported(admin, agent):

@@ -43,7 +43,7 @@ _LIST = {
     "wait": {"type": "number", "minimum": 0, "default": 0, "description": "With `after`: seconds to wait, up to 60."},
 }
 _EXPORT = {**FILTERS, "format": {"type": "string", "enum": list(export.FORMATS), "default": "jsonl"}}
-_REACH = {**{name: FILTERS[name] for name in ("agent", "secret", "verdict")}, "limit": PAGE_QUERY["limit"]}
+_REACH = {**{name: FILTERS[name] for name in ("agent", "secret", "verdict")}, **PAGE_QUERY}
 
 NAMES = {"type": "array", "items": schemas.STRING}
 EVENT = schemas.record(
@@ -152,9 +152,12 @@ class Reach(View):
     def get(self, request: Request) -> Response:
         """One line for each agent, destination and outcome, the latest first."""
         query = self.query(_REACH)
-        filters = Filters.parse(query)
-        found = trail.reached(request.caller, filters.agent, filters.secret, filters.verdict, query["limit"])
-        return Response({"results": [asdict(reach) for reach in found], "next": None})
+        filters, limit = Filters.parse(query), query["limit"]
+        found = trail.reached(
+            request.caller, filters.agent, filters.secret, filters.verdict, limit + 1, cursor_of(query)
+        )
+        following = next_url(request, cursor=found[limit - 1].last_event) if len(found) > limit else None
+        return Response({"results": [asdict(reach) for reach in found[:limit]], "next": following})
 
 
 urlpatterns = [

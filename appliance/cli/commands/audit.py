@@ -176,13 +176,14 @@ def verify(
         Path | None, typer.Argument(help="An export or an archive. Else the appliance's own trail.")
     ] = None,
     key: Annotated[Path | None, typer.Option(help="The public key, from `fumehood audit key`.")] = None,
+    through: Annotated[int, typer.Option(help="Fail if the file ends before this event.", metavar="ID")] = 0,
     as_json: Json = False,
 ) -> None:
     """Check that no event was changed, removed or moved. Exits with 1, naming the first bad event, if one was."""
     if file:
-        report = _verify_file(file, key.read_bytes() if key else _key_of_the_appliance())
-    elif key:
-        raise Invalid("--key is for an export; name its file too")
+        report = _verify_file(file, key.read_bytes() if key else _key_of_the_appliance(), through)
+    elif key or through:
+        raise Invalid("--key and --through are for an export; name its file too")
     else:
         report = _client().post("events/verify/", timeout=None)
     if as_json:
@@ -199,14 +200,14 @@ def _key_of_the_appliance() -> bytes:
         raise Invalid("with no appliance to ask, give its public key with --key FILE") from None
 
 
-def _verify_file(path: Path, pem: bytes) -> dict[str, Any]:
+def _verify_file(path: Path, pem: bytes, through: int) -> dict[str, Any]:
     from appliance.audit.signatures import public_key
     from appliance.audit.walk import verify_export
 
     with path.open("rb") as file:
         try:
             lines: Any = gzip.open(file) if file.peek(2).startswith(b"\x1f\x8b") else file  # noqa: SIM115
-            return asdict(verify_export(lines, public_key(pem)))
+            return asdict(verify_export(lines, public_key(pem), through))
         except (EOFError, zlib.error, gzip.BadGzipFile) as error:
             raise Invalid(f"{path} is damaged: {error}") from None
 
@@ -224,7 +225,7 @@ def reach(
     as_json: Json = False,
 ) -> None:
     """Sum up what was reached, with which secret, and under which profile and rule."""
-    lines = _client().get("events/reach/", **_filters(context), limit=_PAGE)["results"]
+    lines = _client().pages("events/reach/", **_filters(context), limit=_PAGE)
     if as_json:
         for line in lines:
             say_json(line)

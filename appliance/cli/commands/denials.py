@@ -8,6 +8,7 @@ import typer
 from appliance.cli.tables import print_table
 from appliance.cli.trail import say, say_json, when
 from appliance.errors import Invalid, Problem, nearest
+from appliance.logs import printable
 
 if TYPE_CHECKING:
     from appliance.cli.client import Client
@@ -47,8 +48,14 @@ def _row(group: dict[str, Any]) -> list[Any]:
     return [*cells, when(group["first"]), when(group["last"]), ",".join(group["agents"]), advice]
 
 
-def allow(id: Id, rule: Rule = None) -> None:
+def allow(
+    id: Id, rule: Rule = None, yes: Annotated[bool, typer.Option("--yes", "-y", help="Do not ask.")] = False
+) -> None:
     """Add a rule that allows a group to its profile."""
+    if not rule:  # The suggestion widens as more is denied, so it may not be what the list showed.
+        group = _client().get(f"denials/{id}/")
+        if (rule := group["rule"]) and not yes:
+            typer.confirm(printable(f"Allow {rule} in profile {group['profile']}?"), abort=True)
     _add(id, "allow", rule)
 
 

@@ -14,7 +14,7 @@ from django.utils import timezone
 from huey import crontab
 
 from appliance import environment
-from appliance.access import changes
+from appliance.access import changes, references
 from appliance.access.callers import Caller
 from appliance.errors import Conflict, Forbidden, Invalid, Problem
 from appliance.images import oci
@@ -45,6 +45,14 @@ def document(image: Image) -> dict[str, Any]:
     """What the audit trail keeps. Values of variables may be credentials, so only their names."""
     config = {**image.config, "env": sorted(image.config.get("env", {}))}
     return {"digest": image.digest, "size": image.size, "origin": image.origin, **config}
+
+
+def require_hold(caller: Caller, name: str) -> None:
+    """Who fills an image decides what its users run, with their secrets. So it must be new, or within one's role."""
+    if caller.role.may_use("image", name):
+        return
+    if Image.objects.filter(name=name).exists() or references.users_of("image", name, 1):
+        raise Forbidden(f'image "{name}" is outside role "{caller.role.name}"', field="name")
 
 
 @huey.task()
@@ -91,6 +99,7 @@ def _carry_out(job: ImageJob) -> None:
         image.origin, image.config = origin[:200], config
         with transaction.atomic():
             watch.require_right()
+            require_hold(caller, job.name)
             _register(caller, image)
             _end(job, State.SUCCEEDED, digest=image.digest)
     except (LauncherDown, DatabaseError):
