@@ -107,7 +107,7 @@ class Editor(Versioned):
 class Named(Editor):
     """Edits a profile, a secret, a role or an account. Its name is asked for only when it is new."""
 
-    name = forms.text("Name", "Letters, digits and . _ @ -. It cannot be changed later.", required=True, code=True)
+    name = forms.text("Name", "No spaces. It cannot be changed later.", required=True, code=True)
     description = forms.text("Description")
 
     def __init__(self, request: Request, item: Configured | None, **initial: Any) -> None:

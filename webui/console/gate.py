@@ -1,10 +1,14 @@
 """Decides whether a browser's session may see pages yet, or still: signed in, not idle, and with its second factor."""
 
 import time
+from contextlib import suppress
 from typing import Any
 from urllib.parse import urlencode
 
 from django.contrib import auth, messages
+from django.contrib.auth.middleware import get_user
+from django.contrib.sessions.backends.base import UpdateError
+from django.db import DatabaseError
 from django.http import HttpRequest, HttpResponse
 from django.shortcuts import redirect
 from django.urls import reverse
@@ -24,8 +28,7 @@ def address(request: HttpRequest) -> str:
 
 
 def caller_of(request: Any) -> Caller:
-    account = request.user._wrapped if hasattr(request.user, "_wrapped") else request.user
-    return Caller(account, source=address(request))
+    return Caller(get_user(request), source=address(request))  # The account itself, not a lazy stand-in.
 
 
 def note_activity(request: HttpRequest) -> None:
@@ -33,7 +36,7 @@ def note_activity(request: HttpRequest) -> None:
 
 
 def detour(request: Any, stage: str = "") -> HttpResponse | None:
-    """Where the browser must go first, if anywhere. `stage` is the name of the page at hand, if that is such a place."""
+    """Where the browser must go first, if anywhere. `stage` names the page at hand, if that is such a place."""
     if not request.user.is_authenticated:
         return _send(request, "sign-in")
     rules = sections.read("sign_in")
@@ -45,6 +48,9 @@ def detour(request: Any, stage: str = "") -> HttpResponse | None:
     # A page that refreshes itself is no sign of a person.
     if idle > _NOTED_EVERY and not (request.htmx and request.method == "GET"):
         note_activity(request)
+        with suppress(DatabaseError, UpdateError):  # A full disk must not keep an admin from reading.
+            request.session.save()
+        request.session.modified = False
 
     if request.user.is_verified():
         return None

@@ -59,7 +59,6 @@ def page(*permissions: str, methods: tuple[str, ...] = READ, stage: str = "") ->
             except Exception as error:
                 return _refuse(request, as_problem(error), framed=not stage)
 
-        run.permissions = permissions  # type: ignore[attr-defined]
         return run
 
     return decorate

@@ -32,7 +32,9 @@ class Section(flows.Editor):
 
 class Hosts(Section):
     TITLE = "Hosts"
-    ABOUT = "Fixed addresses, for sites without DNS and for services on the appliance itself. A name here is not allowed by that alone: a profile must still name it."
+    ABOUT = (
+        "Fixed addresses, for sites without DNS and services on the appliance itself. A profile must still allow each."
+    )
 
     hosts = forms.Pairs("Names and addresses", "One name and its address to a line.", "llm.corp.example 10.20.0.5", " ")
     hosts.widget.attrs["rows"] = 8

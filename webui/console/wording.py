@@ -54,6 +54,10 @@ def counted(count: int, noun: str, plural: str = "") -> str:
     return f"{count:,} {noun if count == 1 else plural or noun + 's'}"
 
 
+def runtime(name: str) -> str:
+    return "QEMU" if name == "qemu" else name.capitalize()
+
+
 def command(argv: list[str], most: int = 4000) -> str:
     """What a person would type. Of `sh -c SCRIPT`, that is the script."""
     is_script = len(argv) == 3 and argv[0] in ("sh", "bash", "/bin/sh", "/bin/bash") and argv[1] == "-c"
@@ -84,7 +88,12 @@ def gist(event: Event) -> str:
     if event.kind == "egress.result":
         return result(event)
     words = [command(detail["command"], 200)] if isinstance(detail.get("command"), list) else []
-    words += [str(detail[name]).replace("_", " ") for name in ("state", "runtime") if detail.get(name)]
+    if detail.get("state"):
+        words.append(str(detail["state"]).replace("_", " "))
+    if detail.get("runtime"):
+        words.append(f"on {runtime(str(detail['runtime']))}")
+    if detail.get("with"):
+        words.append(f"by {detail['with']}")
     if detail.get("exit_code") is not None:
         words.append(f"exit code {detail['exit_code']}")
     words += [str(detail[name]) for name in ("file", "destination", "format", "label", "why") if detail.get(name)]

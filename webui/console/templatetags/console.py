@@ -23,7 +23,7 @@ _TONES = {
 }
 _TONE = {word: tone for tone, words in _TONES.items() for word in words}
 
-for _function in (wording.size, wording.command, wording.gist, wording.result):
+for _function in (wording.size, wording.runtime, wording.command, wording.gist, wording.result):
     register.filter(_function.__name__, _function)
 register.filter("headline", wording.title)
 register.filter("quoted", shlex.quote)
@@ -44,18 +44,13 @@ def sentence(text: Any) -> str:
 
 @register.filter
 def command_line(argv: list[str]) -> str:
-    return " ".join(wording.command(argv, 200).split()) or "(empty)"
+    return " ".join(wording.command(argv, 200).replace("\n", " ↵ ").split()) or "(empty)"
 
 
 @register.filter
 def subject(text: str) -> str:
     """`profile:coding` as "profile coding"."""
     return printable(text.replace(":", " ", 1))
-
-
-@register.filter
-def runtime(name: str) -> str:
-    return "QEMU" if name == "qemu" else name.capitalize()
 
 
 @register.filter

@@ -53,7 +53,6 @@ def index(request: Request) -> HttpResponseBase:
         permissions=[PERMISSIONS[permission] for permission in me.role.permissions],
         device=authenticator.device_of(me),
         codes_left=authenticator.codes_left(me),
-        required=authenticator.is_required(),
         tokens=shared.tokens_of(request, me),
     )
 

@@ -48,14 +48,10 @@ class RoleForm(flows.Named):
         self.offer("permissions", PERMISSIONS)
         for kind in _KINDS:
             # What the role names stays on offer, so that saving the form drops nothing unseen.
-            names = sorted({*references.names(kind), *self.initial.get(f"{kind}s", ())} - {EVERY})
-            self.offer(
-                f"{kind}s",
-                {
-                    **{name: name for name in names if name != "none" or kind != "profile"},
-                    EVERY: "All, future ones too",
-                },
-            )
+            named = set(self.initial.get(f"{kind}s", ())) - {EVERY}
+            names = sorted({*references.names(kind), *named})
+            usable = [name for name in names if name in named or (kind, name) != ("profile", "none")]
+            self.offer(f"{kind}s", {name: name for name in usable} | {EVERY: "All, future ones too"})
             if kind == "secret":
                 self.offer("default_secrets", names)
             else:

@@ -45,7 +45,7 @@ class SignIn(LoginView):
 
     def form_invalid(self, form: AuthenticationForm) -> HttpResponse:
         locked = getattr(self.request, "axes_locked_out", False)
-        # Tries during a lockout are not counted, and cost so little that recording them would let anyone fill the trail.
+        # Tries during a lockout are not counted. They cost so little that anyone could fill the trail with them.
         if getattr(self.request, "axes_failures_since_start", None):
             name = form.cleaned_data.get("username", "")
             # A name that is nobody's may be a password typed in the wrong field.

@@ -33,7 +33,7 @@ class TaskForm(shared.Wish):
     )
     files = django_forms.Field(
         label="Input files",
-        help_text=f"Put in the working folder. Up to {_FILES_MIB} MiB; `fumehood run --copy` takes larger ones.",
+        help_text=f"Put in the working folder. Up to {_FILES_MIB} MiB; the command line takes larger ones.",
         required=False,
         widget=ManyFiles({"data-most": _FILES_MIB << 20}),
     )
@@ -50,7 +50,8 @@ def index(request: Request) -> HttpResponseBase:
 @page("tasks.submit", methods=FORM)
 def new(request: Request) -> HttpResponseBase:
     like = request.GET.get("like")
-    form = TaskForm(request, **(_repeated(request, work.get(request.caller, Kind.TASK, like)) if like else {}))
+    earlier = work.get(request.caller, Kind.TASK, like) if like else None
+    form = TaskForm(request, **(_repeated(request, earlier) if earlier else {}))
 
     def submit() -> HttpResponseBase:
         files = [
@@ -61,7 +62,7 @@ def new(request: Request) -> HttpResponseBase:
         wish = {**form.request(), **form.given("artifacts", "workdir", "root"), "command": command, "files": files}
         return redirect("console:task", tasks.submit(request.caller, wish).id)
 
-    return flows.fill(request, form, submit, "task_form")
+    return flows.fill(request, form, submit, "task_form", had_files=earlier and earlier.inputs.exists())
 
 
 def _repeated(request: Request, task: Sandbox) -> dict[str, Any]:

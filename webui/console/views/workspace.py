@@ -3,6 +3,8 @@
 import posixpath
 import signal
 import time
+from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import Any
 from urllib.parse import urlencode
 
@@ -10,10 +12,12 @@ from django.contrib import messages
 from django.http import HttpResponse, HttpResponseBase
 from django.shortcuts import redirect
 from django.urls import path, reverse
+from django_htmx.http import HttpResponseClientRedirect
 
 from appliance import schemas
 from appliance.errors import Conflict, Forbidden, Invalid, NotFound
-from appliance.sandboxes import requests, workspace
+from appliance.sandboxes import requests, services, workspace
+from appliance.sandboxes.states import State
 from appliance.sandboxes.workspace import Workspace
 from webui import downloads
 from webui.api.streams import slot
@@ -36,10 +40,27 @@ class FolderForm(forms.Form):
     name = forms.text("Name", required=True, code=True)
 
 
+@contextmanager
+def _inside(request: Request, id: str) -> Iterator[Workspace]:
+    """A guest may never answer, so each call into one holds a place among the streams."""
+    with slot(request.caller), workspace.enter(request.caller, id) as space:
+        yield space
+
+
+def _way_out(request: Request, id: str) -> HttpResponseBase | None:
+    """These tabs exist only while the sandbox runs."""
+    if request.method == "POST" or services.own(request.caller, id).state == State.RUNNING:
+        return None
+    url = reverse("console:sandbox", args=[id])
+    return HttpResponseClientRedirect(url) if request.htmx else redirect(url)
+
+
 @page("sandboxes.create", methods=FORM)
 def commands(request: Request, id: str) -> HttpResponseBase:
+    if out := _way_out(request, id):
+        return out
     form = CommandForm(flows.posted(request))
-    with workspace.enter(request.caller, id) as space, slot(request.caller):
+    with _inside(request, id) as space:
 
         def start() -> HttpResponseBase:
             line = form.cleaned_data["command"]
@@ -80,14 +101,17 @@ def _result(space: Workspace, command_id: str) -> dict[str, Any]:
 @page("sandboxes.create", methods=WRITE)
 def stop(request: Request, id: str) -> HttpResponseBase:
     command_id = request.GET.get("command", "")
-    workspace.enter(request.caller, id).signal(command_id, signal.SIGKILL)
+    with _inside(request, id) as space:
+        space.signal(command_id, signal.SIGKILL)
     return redirect(_address("sandbox-commands", id, command=command_id))
 
 
 @page("sandboxes.create")
 def files(request: Request, id: str) -> HttpResponseBase:
+    if out := _way_out(request, id):
+        return out
     folder, why, entries = request.GET.get("path") or ".", "", []
-    with workspace.enter(request.caller, id) as space, slot(request.caller):
+    with _inside(request, id) as space:
         try:
             folder = space.stat(folder).path
             entries = sorted(space.listdir(folder), key=lambda entry: (entry.kind != "directory", entry.name))
@@ -102,13 +126,15 @@ def files(request: Request, id: str) -> HttpResponseBase:
 @page("sandboxes.create")
 def download(request: Request, id: str) -> HttpResponseBase:
     space, place = workspace.enter(request.caller, id), _place(request)
-    return downloads.of_pieces(request.caller, space.get(place), place)
+    with slot(request.caller):
+        transfer = space.get(place)
+    return downloads.of_pieces(request.caller, transfer, place)
 
 
 @page("sandboxes.create", methods=WRITE)
 def upload(request: Request, id: str) -> HttpResponseBase:
     """The body is the file itself, so it streams into the guest and never lies on the host."""
-    with workspace.enter(request.caller, id) as space, slot(request.caller):
+    with _inside(request, id) as space:
         place = posixpath.join(_place(request), posixpath.basename(request.GET.get("file", "")))
         if "check" in request.GET:  # A browser does not listen for a refusal while it is sending.
             return HttpResponse(status=204)
@@ -123,7 +149,8 @@ def make_folder(request: Request, id: str) -> HttpResponseBase:
     space, place, form = workspace.enter(request.caller, id), _place(request), FolderForm(flows.posted(request))
 
     def action() -> HttpResponseBase:
-        made = space.mkdir(posixpath.join(place, form.cleaned_data["name"]))
+        with slot(request.caller):
+            made = space.mkdir(posixpath.join(place, form.cleaned_data["name"]))
         return redirect(_address("sandbox-files", id, path=made.path))
 
     back = _address("sandbox-files", id, path=place)
@@ -136,7 +163,8 @@ def remove(request: Request, id: str) -> HttpResponseBase:
     back = _address("sandbox-files", id, path=posixpath.dirname(place))
 
     def action() -> HttpResponseBase:
-        space.remove(place)
+        with slot(request.caller):
+            space.remove(place)
         messages.success(request, f"Removed {wording.output(place)}.")
         return redirect(back)
 
