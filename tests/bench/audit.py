@@ -63,6 +63,7 @@ def _pages() -> dict[str, float]:
     call_command("migrate", verbosity=0, skip_checks=True)
     admin = make_caller("admin", "admin", "user")
     api, rules = Api(admin), [f"https://{host}" for host in trail.ALLOWED]
+    api.client.defaults["HTTP_HOST"] = "localhost"
     profiles.save(admin, "coding", {"allow": rules})
 
     def page(route, **query):
