@@ -225,7 +225,7 @@ class Connection:
 
     def _request(self, malformed: str = "", method: str = "") -> Request:
         """Stands for a request that never came, or that could not be read."""
-        return Request(*self._to[:3], method=method, malformed=malformed, mismatch=self._mismatch)
+        return Request(*self._to[:3], method=method, malformed=malformed, mismatch=self._mismatch, limit=self.limit)
 
     async def _refuse(self, request: Request, reason: Reason = Reason.MALFORMED) -> None:
         passage = Passage(self, self._to, request)

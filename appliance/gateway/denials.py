@@ -10,6 +10,8 @@ from appliance.gateway.limits import Limits
 from appliance.policy import Decision, Reason, Request
 
 _MAX_FOLDS = 32
+_MAX_FOLDED_PATH = 256
+_TICKS_WHILE_FULL = 10
 _MAX_DESTINATIONS = 100_000
 # These say nothing about where the sandbox tried to go.
 _NOT_ITS_DOING = (Reason.LOCKDOWN, Reason.LIMIT, Reason.UNAVAILABLE)
@@ -19,6 +21,7 @@ class Denials:
     def __init__(self, journal: Journal, limits: Limits) -> None:
         self.destinations: set[tuple[str, int]] = set()
         self._journal = journal
+        self._ticks = 0
         self._allowance = Allowance(limits.denial_burst, limits.denials_per_second)
         self._folds: dict[tuple[Any, ...], Event] = {}
 
@@ -37,19 +40,29 @@ class Denials:
             self._journal.note(event)
         return None
 
+    def tick(self) -> None:
+        """Writes the folds, but less often while they are many, so that a flood cannot fill the disk."""
+        self._ticks += 1
+        if len(self._folds) < _MAX_FOLDS // 4 or self._ticks >= _TICKS_WHILE_FULL:
+            self.flush()
+
     def flush(self) -> None:
+        self._ticks = 0
         for event in self._folds.values():
             self._journal.note(event)
         self._folds = {}
 
     def _fold(self, event: Event) -> None:
+        event.pop("query", None)
+        if len(event["path"]) > _MAX_FOLDED_PATH:
+            del event["path"]
         key = tuple(event[name] for name in ("reason", "muted", "scheme", "host", "port"))
         if key not in self._folds and len(self._folds) >= _MAX_FOLDS:
             key = key[:2]
-            event.update(scheme="", host="", port=0, method="", path="", rule="", query=[])
+            event.update(scheme="", host="", port=0, method="", path="", rule="")
             event["detail"] = {"why": "denials for too many destinations to list"}
         if (first := self._folds.setdefault(key, event)) is not event:
             first["count"] += 1
-            for name in ("method", "path", "rule", "query"):  # A counted event states only what holds for all.
+            for name in ("method", "path", "rule"):  # A counted event states only what holds for all.
                 if name in first and first[name] != event.get(name):
                     del first[name]

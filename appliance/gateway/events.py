@@ -5,7 +5,6 @@ from typing import Any
 from appliance.gateway.contract import Event, Grant
 from appliance.policy import Decision, Reason, Request
 
-_MAX_PATH = 2048
 _MAX_NAMES = 32
 _MAX_NAME = 64
 _WARNINGS = (Reason.HOST_MISMATCH, Reason.SECRET_MISDIRECTED, Reason.UNCLEAR_PATH, Reason.FORBIDDEN_ADDRESS)
@@ -51,7 +50,7 @@ class Events:
             "host": request.host,
             "port": request.port,
             "method": request.method,
-            "path": request.path[:_MAX_PATH],
+            "path": request.path,
         }
         if request.query:
             pairs = request.query.split("&", _MAX_NAMES)[:_MAX_NAMES]

@@ -1,6 +1,7 @@
 """Forwards one allowed HTTP request, and streams the reply back."""
 
 import asyncio
+import re
 
 from appliance.gateway import rewriting
 from appliance.gateway.bodies import LAST_CHUNK, Body, Chunked, Sized, UntilClose, chunk, response_body
@@ -15,6 +16,8 @@ from appliance.gateway.upstreams import Upstream
 
 _REPEATABLE = frozenset({"GET", "HEAD", "OPTIONS", "PUT", "DELETE"})
 _EXPECT_BODIES = frozenset({"POST", "PUT", "PATCH"})
+_NO_REQUEST_LINE = re.compile(rb"[A-Za-z_-]*[!-,./0-9:-@\[-^`{-~]")  # No method starts so; JSON and forms do.
+_PAUSE = 0.1  # seconds of silence after which the gateway stops waiting for the bytes that usually follow at once
 _MAX_REPLY_HEAD = 256 * 1024
 
 
@@ -24,15 +27,15 @@ class Exchange:
         self._passage, self._head, self._target, self._body, self._payload = passage, head, target, body, payload
         self._guard: Guard | None = None
         self._upload: asyncio.Future[None] | None = None
-        has_body = bool(payload) or not body.done or isinstance(body, Chunked)
-        self._websocket = not has_body and wants_websocket(head)
-        # A server that expects no body here may leave it unread, and then take it for the next request.
-        self._single_use = self._websocket or (has_body and head.method not in _EXPECT_BODIES)
+        self._has_body = bool(payload) or not body.done or isinstance(body, Chunked)
+        self._websocket = self._single_use = not self._has_body and wants_websocket(head)
 
     async def run(self) -> bool:
         """Whether the guest's connection can take another request. Raises Failure."""
         passage = self._passage
         try:
+            if self._has_body:
+                self._single_use = await self._could_pass_for_a_request()
             upstream = await passage.connect(reuse=True)
             repeatable = upstream.reused and self._body.done and self._head.method in _REPEATABLE
             data = await self._send(upstream)
@@ -50,6 +53,17 @@ class Exchange:
         finally:
             if self._upload:
                 self._upload.cancel()
+
+    async def _could_pass_for_a_request(self) -> bool:
+        """A lax server leaves a body unread, and then reads it as the next request, or as the start of one."""
+        if self._head.method not in _EXPECT_BODIES:
+            return True
+        if isinstance(self._body, Chunked):  # It starts with a size that the gateway writes.
+            return False
+        if not self._payload and b"expect" not in self._head.values:
+            self._payload, rest = self._body.feed(await self._passage.guest.read_within(_PAUSE) or b"")
+            self._passage.guest.unread(rest)
+        return not _NO_REQUEST_LINE.match(self._payload)
 
     async def _send(self, upstream: Upstream) -> bytes:
         """Sends the request, and gives the first bytes of the reply."""
@@ -145,14 +159,23 @@ class Exchange:
             await guest.drain()
             if data:
                 await passage.tenant.turns.pause()
-            elif not (data := await upstream.read()):
+            elif not (data := await self._read_on(upstream, masker, chunked)):
                 if not isinstance(body, UntilClose):
                     raise self._cut_short()
                 body.done = True
-        if again and reply.keeps_alive and not (data or self._single_use or upstream.ended):
+        unread = self._has_body and reply.status >= 300  # Servers often refuse or redirect before they read a body.
+        if again and reply.keeps_alive and not (data or unread or self._single_use or upstream.ended):
             passage.upstream = None
             passage.tenant.pool.keep(passage.to, upstream)
         return again
+
+    async def _read_on(self, upstream: Upstream, masker: Masker | None, chunked: bool) -> bytes:
+        if masker and masker.holding:
+            if (data := await upstream.read_within(_PAUSE)) is not None:
+                return data
+            if released := masker.release():
+                self._passage.guest.write(chunk(released) if chunked else released)
+        return await upstream.read()
 
     def _cut_short(self) -> Failure:
         when = "in the middle of its reply" if self._passage.answered else "without a reply"

@@ -13,6 +13,7 @@ class Turns:
     def __init__(self) -> None:
         self.loop = asyncio.get_running_loop()
         self._taken = 0
+        self._owed = 0.0
         self._waiting: deque[asyncio.Future[None]] = deque()
 
     def wake(self, sleeper: asyncio.Future[None]) -> None:
@@ -30,7 +31,17 @@ class Turns:
         self.loop.call_soon(self.wake, sleeper)
         await sleeper
 
+    def sit_out(self, seconds: float) -> None:
+        """Wakes nothing for a while, to make up for a piece of work that could not be interrupted."""
+        if not self._taken:
+            self.loop.call_soon(self._next_round)
+        self._taken, self._owed = _PER_ROUND, self._owed + seconds
+
     def _next_round(self) -> None:
+        if self._owed:
+            self.loop.call_later(self._owed, self._next_round)
+            self._owed = 0
+            return
         self._taken = 0
         while self._waiting and self._taken < _PER_ROUND:
             self.wake(self._waiting.popleft())

@@ -4,9 +4,11 @@ import re
 from typing import NamedTuple
 
 from appliance.errors import Invalid
-from appliance.gateway.heads import Malformed, RequestHead
+from appliance.gateway.heads import Malformed, Oversized, RequestHead
 from appliance.policy import Request, normalise_host, paths
 from appliance.policy.hosts import DEFAULT_PORTS, authority, split_authority
+
+MAX_PATH = 8192
 
 _CONNECT = re.compile(rb"CONNECT ([^\x00-\x20\x7f]+) HTTP/1\.[01]\r\n")
 _ABSOLUTE = re.compile(rb"(https?)://([^/?]*)(.*)", re.IGNORECASE)
@@ -45,7 +47,7 @@ def server_name(raw: bytes) -> str:
 
 
 def inspect(head: RequestHead, to: Destination, placeholders: tuple[str, ...] = ()) -> tuple[Request, bytes]:
-    """The request, and the target to forward. Raises Malformed."""
+    """The request, and the target to forward. Raises Malformed or Oversized."""
     target, mismatch = head.target, ""
     named = head.values.get(b"host")
     if named is None:
@@ -62,6 +64,8 @@ def inspect(head: RequestHead, to: Destination, placeholders: tuple[str, ...] = 
         mismatch = _compare(match[2], scheme, DEFAULT_PORTS[scheme], to, "its URL") or mismatch
         target = match[3] if match[3].startswith(b"/") else b"/" + match[3]
     path, _, query = (target.decode() if target.isascii() else paths.escape(target)).partition("?")
+    if len(path) > MAX_PATH:
+        raise Oversized(f"its path exceeds {MAX_PATH} bytes")
     overrides: tuple[str, ...] = ()
     if not _OVERRIDES.isdisjoint(head.values):
         methods = {token.upper() for key in _OVERRIDES for token in head.tokens(key)}

@@ -35,6 +35,10 @@ class Journal:
         self._groups: queue.SimpleQueue[tuple[list[_Entry], dict[str, str]] | None] = queue.SimpleQueue()
         threading.Thread(target=self._work, name="journal", daemon=True).start()
 
+    @property
+    def idle(self) -> bool:
+        return not (self._busy or self._entries)
+
     def write(self, event: Event, abandoned: Callable[[int], None] | None = None) -> asyncio.Future[int]:
         """The event's id once it is durable, or Unwritable. If the waiter has gone by then, `abandoned` gets the id."""
         future = self._loop.create_future()

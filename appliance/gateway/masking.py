@@ -10,6 +10,7 @@ class Mask:
 
     def __init__(self, needles: Iterable[bytes]) -> None:
         self.needles = tuple(dict.fromkeys(filter(None, needles)))
+        self.longest = max(map(len, self.needles), default=1)
         # A filler that is in no secret cannot complete one.
         self._filler = next(bytes([byte]) for byte in _FILLERS if not any(byte in needle for needle in self.needles))
 
@@ -37,7 +38,11 @@ class Mask:
 
 
 class Masker:
-    """Gives the same bytes as `Mask.apply` on the whole reply, however the reply is split."""
+    """Gives the same bytes as `Mask.apply` on the whole reply, however the reply is split.
+
+    A guest sees how much is held back. If that depended on the secret, it could have an upstream serve its guesses
+    and learn the secret byte by byte. So it depends only on the secret's length, until the upstream pauses.
+    """
 
     __slots__ = ("_held", "_held_masked", "_mask", "found")
 
@@ -47,10 +52,21 @@ class Masker:
         self.found = False
 
     def feed(self, data: bytes, last: bool = False) -> bytes:
-        """All that is safe to pass on. Only bytes that could begin a secret are held back."""
+        """All but the end of an unfinished line. No secret has a line break."""
         seen = self._held + data
         masked = self._mask.apply(seen, self._held_masked + data)
         self.found = self.found or masked != seen
-        safe = len(seen) - (0 if last else self._mask.open_end(seen))
-        self._held, self._held_masked = seen[safe:], masked[safe:]
-        return masked[:safe]
+        window = max(0, len(seen) - self._mask.longest + 1)
+        return self._pass(seen, masked, len(seen) if last else max(window, seen.rfind(b"\n", window) + 1))
+
+    @property
+    def holding(self) -> bool:
+        return bool(self._held)
+
+    def release(self) -> bytes:
+        """For when the upstream pauses: all that is held, but for bytes that could begin a secret."""
+        return self._pass(self._held, self._held_masked, len(self._held) - self._mask.open_end(self._held))
+
+    def _pass(self, seen: bytes, masked: bytes, size: int) -> bytes:
+        self._held, self._held_masked = seen[size:], masked[size:]
+        return masked[:size]

@@ -32,6 +32,7 @@ class Passage:
         self.answered = False  # the guest has the start of a reply, so it can no longer be told of a failure
         self.outcome: dict[str, Any] = {}
         self._secret = ""
+        self._carried: bytes | None = None
         self._failure: Failure | None = None
         self._started = monotonic()
 
@@ -67,6 +68,7 @@ class Passage:
         event = await self.tenant.deny(self.request, self.decision, self.connection)
         self.guest.write(replies.denied(self.request, self.decision, self.tenant.grant.profile_name, event, close))
         await self.guest.drain()
+        await self.tenant.turns.pause()  # A folded denial waited for nothing, and thousands may be pipelined.
 
     async def connect(self, reuse: bool) -> Upstream:
         """Raises Failure."""
@@ -79,7 +81,8 @@ class Passage:
 
     def credential(self) -> bytes | None:
         """The header to add, with the secret's value as it is now."""
-        return self.tenant.credentials.lines.get(self._secret)
+        self._carried = self.tenant.credentials.lines.get(self._secret)
+        return self._carried
 
     def objection(self) -> Decision | None:
         """Why this, allowed before, is not allowed as policy now stands."""
@@ -91,7 +94,10 @@ class Passage:
             return now
         if not set(used) <= set(now.addresses):
             return refusal(Reason.FORBIDDEN_ADDRESS, "the address that it was sent to is no longer allowed")
-        if self._secret and (now.secret != self._secret or not self.credential()):
+        current = self.tenant.credentials.lines.get(self._secret)
+        # A reply may finish after a rotation. A WebSocket could go on acting with the old value for ever.
+        outdated = self.outcome.get("status") == 101 and current != self._carried
+        if self._secret and (now.secret != self._secret or not current or outdated):
             return refusal(Reason.NOT_ALLOWED, "the secret that it carried was withdrawn")
         return None
 

@@ -131,6 +131,7 @@ class Gateway:
         tenant = self._tenants.pop(vm_id)
         tenant.cut(why)
         tenant.denials.flush()
+        self._commons.remember_denials(tenant)
         gone = asyncio.gather(*[connection.task for connection in tenant.connections], return_exceptions=True)
         gone.add_done_callback(lambda _: tenant.denials.flush())
         return gone
@@ -141,9 +142,11 @@ class Gateway:
             log.error("the policy has not been read for %g s, so all egress is denied", self._limits.stale_seconds)
             self._policy.resend = True
             self._apply(None)
+        # While the journal is broken, folds wait so as not to pile up in it, unless it has nothing else to retry with.
+        writable = not self._commons.journal.broken or self._commons.journal.idle
         for tenant in self._tenants.values():
-            if not self._commons.journal.broken:
-                tenant.denials.flush()
+            if writable:
+                tenant.denials.tick()
             tenant.pool.prune()
             for connection in tenant.connections:
                 connection.check_idle(now)

@@ -91,6 +91,15 @@ class Stream(asyncio.Protocol):
                 return b""
             await self._arrival()
 
+    async def read_within(self, seconds: float) -> bytes | None:
+        """As `read`, but None if the peer stays silent for so long."""
+        try:
+            async with asyncio.timeout(seconds):
+                return await self.read()
+        except TimeoutError:
+            # The wait may have been for a turn, and not for the peer.
+            return await self.read_within(seconds) if self._backlog else None
+
     def take(self) -> bytes:
         """What was put back with `unread` or is ready, without waiting."""
         data, self._buffer = self._buffer, b""

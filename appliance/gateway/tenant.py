@@ -1,6 +1,7 @@
 """All that the gateway holds for one VM, and what it holds for all of them."""
 
 import ssl
+import time
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING
@@ -23,6 +24,8 @@ if TYPE_CHECKING:
     from appliance.gateway.connection import Connection
 
 MINTING = 64, 20  # A certificate costs far more than a request: a sandbox gets so many at once, and so many a second.
+_LONG_PATH = 512  # Reading a longer one in every way can take milliseconds.
+_REMEMBERED = 1000
 UNWRITABLE = refusal(Reason.UNAVAILABLE, "the audit trail cannot be written")
 _UNREADABLE = refusal(Reason.UNAVAILABLE, "the gateway cannot read its policy")
 _TRIPPED = refusal(Reason.LIMIT, "this sandbox set off its profile's tripwire (stop_after_denials)")
@@ -38,6 +41,14 @@ class Commons:
     site: Site = field(default_factory=Site)
     trust: ssl.SSLContext = field(default_factory=lambda: ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT))
     readable: bool = False  # the policy in hand is current
+    denied_before: dict[str, set[tuple[str, int]]] = field(default_factory=dict)  # by sandbox
+
+    def remember_denials(self, tenant: "Tenant") -> None:
+        """A paused sandbox comes back as another VM, and its tripwire must go on counting."""
+        if tenant.denials.destinations and not tenant.grant.task:
+            self.denied_before[tenant.grant.sandbox] = tenant.denials.destinations
+            if len(self.denied_before) > _REMEMBERED:
+                del self.denied_before[next(iter(self.denied_before))]
 
 
 class Tenant:
@@ -50,13 +61,17 @@ class Tenant:
         self.resolver = Resolver(commons.lookup, commons.limits)
         self.pool = Pool(commons.dial, self.turns, commons.limits)
         self.denials = Denials(commons.journal, commons.limits)
+        self.denials.destinations = commons.denied_before.pop(grant.sandbox, set())
         self.tripped = False
 
     def decide(self, request: Request, addresses: Sequence[str] | None = None) -> Decision:
         commons, grant = self.commons, self.grant
         if not commons.readable:
             return _UNREADABLE
+        began = time.thread_time() if len(request.path) > _LONG_PATH else None
         decision = decide(grant.profile, request, commons.site, self.credentials.bindings, grant.narrowing, addresses)
+        if began is not None:
+            self.turns.sit_out(4 * (time.thread_time() - began))
         if decision.allowed and self.tripped:
             return _TRIPPED
         return UNWRITABLE if decision.allowed and commons.journal.broken else decision

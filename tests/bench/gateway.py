@@ -135,8 +135,9 @@ async def compare(proxies, port, rounds, scale):
         "gateway_slow_reader_growth_mib": await asyncio.wait_for(slow_reader(proxies["gateway"], port), PATIENCE)
     }
     samples = defaultdict(list)
-    for _ in range(rounds):
+    for number in range(1, rounds + 1):
         for name, proxy in proxies.items():
+            print(f"  round {number} of {rounds}: {name}", file=sys.stderr, flush=True)
             async with asyncio.timeout(PATIENCE):
                 found = await small_requests(proxy, port, round(scale * (25 if name == "mitmproxy" else 400)))
                 if name != "gateway_10000_rules":

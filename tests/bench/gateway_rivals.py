@@ -163,7 +163,7 @@ def _mitmdump():
     venv = cache_folder() / "bench" / MITMPROXY.replace("==", "-")
     if not (venv / "ready").exists():
         subprocess.run([sys.executable, "-m", "venv", "--clear", venv], check=True)
-        # Its password library fails on import with bcrypt 5.
-        subprocess.run([venv / "bin/pip", "install", "--quiet", MITMPROXY, "bcrypt<5"], check=True)
+        # Its password library does not work with a later bcrypt.
+        subprocess.run([venv / "bin/pip", "install", "--quiet", MITMPROXY, "bcrypt<4.1"], check=True)
         (venv / "ready").touch()
     return venv / "bin/mitmdump"

@@ -139,9 +139,14 @@ def hello(data):
 
 def masker(data):
     first, second, *pieces = [*data.split(b"|"), b""]
-    needles, reply = [needle for needle in (first[:20], second[:20]) if needle], b"".join(pieces)
+    needles, reply = (
+        [needle for needle in (first[:20], second[:20]) if needle and b"\n" not in needle],
+        b"".join(pieces),
+    )
     stream = Masker(Mask(needles))
-    masked = b"".join(map(stream.feed, pieces)) + stream.feed(b"", last=True)
+    masked = b"".join(
+        stream.feed(piece) + (stream.release() if len(piece) % 2 else b"") for piece in pieces
+    ) + stream.feed(b"", last=True)
     secret = {
         at + n
         for needle in needles

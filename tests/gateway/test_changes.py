@@ -123,6 +123,19 @@ def test_the_tripwire_counts_distinct_unmuted_destinations_and_cuts_the_sandbox_
     assert sandbox == guest.grant.sandbox and "3 distinct destinations" in why
 
 
+def test_the_tripwire_goes_on_counting_after_a_pause(rig):
+    guest = rig.sandbox(stop_after_denials=2)
+    guest.regrant(task="")
+    guest.open("a.example").ask()
+
+    rig.change(grants=[])
+    rig.listen("resumed")
+    guest.regrant(vm_id="resumed")
+    guest.open("b.example").ask()
+
+    until(lambda: rig.trips)
+
+
 def test_a_listener_is_fetched_until_it_is_there_and_again_in_a_new_epoch(rig):
     api = rig.upstream()
     guest = rig.sandbox(api.url)

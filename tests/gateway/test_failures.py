@@ -147,6 +147,16 @@ def test_while_the_audit_trail_is_unwritable_nothing_leaves_and_nothing_is_forgo
     assert guest.get(api).status == 200
 
 
+def test_egress_comes_back_by_itself_after_one_failed_commit(rig):
+    api = rig.upstream()
+    guest, outcomes = rig.sandbox(api.url), iter([fail])
+    rig.before_commit = lambda: next(outcomes, lambda: None)()
+
+    assert guest.get(api).denied == "unavailable"
+
+    until(lambda: guest.get(api).status == 200)
+
+
 @pytest.mark.parametrize("trouble", ["raises", "hangs"])
 def test_while_the_policy_is_unreadable_everything_is_denied(make_rig, trouble):
     rig, release = make_rig(stale_seconds=1.5), threading.Event()

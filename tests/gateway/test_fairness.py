@@ -43,6 +43,7 @@ def test_headers_may_fill_64_kib_and_no_more(rig):
         reply = guest.to(api).send(start + too_much).reply()
         assert reply.denied == "limit" and "65536 bytes" in reply.text
     assert guest.to(api).send(start + "\r\nA: 1" * 300 + "\r\n\r\n").reply().denied == "limit"
+    assert "path exceeds 8192" in guest.get(api, "/" + "x" * 8192).text
     assert len(api.requests) == 1
 
 
@@ -55,6 +56,8 @@ def test_a_flood_of_denials_is_folded_and_every_one_is_counted(make_rig):
     assert "Event: see" in line.ask().text and "Event: see" not in quiet.open("a.example").ask().text
     for n in range(100):
         noisy.open(f"{n}.b.example", 80, tls=False).ask()
+
+    rig.change(grants=[])
 
     until(lambda: sum(event["count"] for event in rig.events) == 1102)
     folded = [event for event in rig.events if event["count"] > 1 and event["host"] == "a.example"]
@@ -100,6 +103,28 @@ def test_a_sandbox_with_many_ready_connections_gets_only_a_few_turns_ahead_of_an
         return order.index(quiet), len(order)
 
     assert asyncio.run(main()) == (8, 257)
+
+
+def test_a_tunnel_counts_towards_the_limit_too(make_rig):
+    rig = make_rig(connections=1)
+    api = rig.upstream(tls=False)
+    guest = rig.sandbox(f"tcp://{API}:{api.port}")
+    guest.to(api)
+
+    assert b"X-Fumehood-Reason: limit" in guest.connect(API, api.port)[1]
+
+
+def test_pipelined_denials_give_way_and_a_costly_path_is_paid_for(make_rig, monkeypatch):
+    pauses, rests, pause, sit_out = [], [], Turns.pause, Turns.sit_out
+    monkeypatch.setattr(Turns, "pause", lambda self: pauses.append(1) or pause(self))
+    monkeypatch.setattr(Turns, "sit_out", lambda self, seconds: rests.append(seconds) or sit_out(self, seconds))
+    line = make_rig(denial_burst=1).sandbox().open(API, 80, tls=False)
+
+    for path in ["/"] * 20 + ["/a;b%2F//" * 800, "/"]:
+        line.start(path)
+
+    assert [line.reply().status for _ in range(22)] == [403] * 22
+    assert len(pauses) >= 21 and len(rests) == 1
 
 
 def fill(sock, most=200 << 20):

@@ -1,5 +1,6 @@
 """Ordinary traffic passes unharmed, and is recorded."""
 
+import contextlib
 import hashlib
 import http.client
 import os
@@ -77,7 +78,7 @@ def test_upstream_connections_are_reused_but_never_between_sandboxes(rig):
     one, other = rig.sandbox(api.url), rig.sandbox(api.url)
 
     line = one.to(api)
-    assert [line.ask().status, line.ask().status, one.get(api).status] == [200] * 3
+    assert [line.ask().status, line.ask(method="POST", body=b"{}").status, one.get(api).status] == [200] * 3
     assert api.connections == 1
     assert other.get(api).status == 200
     assert api.connections == 2
@@ -286,13 +287,15 @@ def test_a_tunnel_passes_bytes_and_half_closes(rig):
     assert rig.results()[0]["detail"]["bytes_sent"] == 600_000
 
 
-def test_a_websocket_works_with_real_peers_and_gets_its_secret(rig):
+def test_a_websocket_works_with_real_peers_until_its_secret_is_rotated(rig):
+    from websockets.exceptions import ConnectionClosed
     from websockets.sync.client import connect
     from websockets.sync.server import serve
 
     def echo(peer):
-        for message in peer:
-            peer.send(f"{message} {peer.request.headers['Authorization'] == f'Bearer {KEY}'}")
+        with contextlib.suppress(ConnectionClosed):
+            for message in peer:
+                peer.send(f"{message} {peer.request.headers['Authorization'] == f'Bearer {KEY}'}")
 
     with serve(echo, "127.0.0.1", 0, ssl=rig.ca.context(API)) as server:
         threading.Thread(target=server.serve_forever, daemon=True).start()
@@ -304,6 +307,9 @@ def test_a_websocket_works_with_real_peers_and_gets_its_secret(rig):
             for message in ("one", "two" * 100_000):
                 client.send(message)
                 assert client.recv(PATIENCE) == f"{message} True"
+            guest.regrant(secrets=[rig.secret(f"{API}:{port}", value="rotated")])
+            with pytest.raises(ConnectionClosed):
+                client.recv(PATIENCE)
 
         assert rig.results()[0]["detail"]["status"] == 101
 

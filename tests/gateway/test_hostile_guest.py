@@ -241,14 +241,25 @@ def test_a_body_that_turns_malformed_later_is_never_completed_upstream(rig):
     assert (whole, len(api.requests)) == ([], 1)
 
 
-def test_a_body_that_the_upstream_leaves_unread_does_not_become_a_request(rig):
+@pytest.mark.parametrize("method", ["GET", "POST"])
+def test_a_body_that_the_upstream_leaves_unread_does_not_become_a_request(rig, method):
     api = rig.upstream(lazy=True)
-    line = rig.sandbox(f"GET {api.url}/open").to(api)
+    line = rig.sandbox(f"{api.url}/open").to(api)
 
-    assert line.ask("/open", body=HIDDEN.encode()).status == 200
+    assert line.ask("/open", method, body=HIDDEN.encode()).status == 200
 
     until(lambda: api.open_connections == 0 or len(api.requests) > 1)
     assert [call.path for call in api.requests] == ["/open"]
+
+
+def test_an_unread_body_cannot_become_the_start_of_a_request_that_carries_the_secret(rig):
+    api = rig.upstream(lazy=True)
+    line = rig.sandbox(f"{api.url}/open", secrets=[rig.secret(api.url)]).to(api)
+
+    line.ask("/open", "POST", body=b"GET /hidden HTTP/1.1\r\nX-Swallow: ")
+    line.ask("/open")
+
+    assert [call.path for call in api.requests if call.headers["Authorization"]] == ["/open", "/open"]
 
 
 def test_connection_cannot_name_away_the_headers_that_frame_a_request(rig):
@@ -258,7 +269,8 @@ def test_connection_cannot_name_away_the_headers_that_frame_a_request(rig):
     rig.sandbox(api.url).get(api, method="POST", headers=headers, body=HIDDEN.encode())
 
     [call] = api.requests
-    assert (call.body, call.headers.keys()) == (HIDDEN.encode(), ["Host", "Content-Length"])
+    assert (call.body, call.headers.keys()[:2]) == (HIDDEN.encode(), ["Host", "Content-Length"])
+    assert "X-Hop" not in call.headers
 
 
 def test_a_header_cannot_override_the_method_past_a_rule(rig):

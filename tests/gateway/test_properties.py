@@ -11,7 +11,7 @@ from tests.fuzz import targets
 
 seeded = settings(derandomize=True, deadline=None, max_examples=150, database=None, phases=[Phase.generate])
 
-few_letters = st.text("ab*", max_size=6).map(str.encode)
+few_letters = st.text("aabb*\n", max_size=6).map(str.encode)
 
 
 @seeded
@@ -21,12 +21,20 @@ def test_any_split_of_any_reply_is_masked_exactly(parts):
 
 
 @seeded
-@given(few_letters.filter(bool), st.lists(few_letters, max_size=8))
-def test_only_what_could_begin_the_secret_is_held_back(secret, pieces):
+@given(st.text("ab*", min_size=1, max_size=6).map(str.encode), st.lists(few_letters, max_size=8))
+def test_only_what_could_begin_the_secret_is_held_back_in_a_pause(secret, pieces):
     masker, seen, passed = Masker(Mask([secret])), b"", 0
     for piece in pieces:
-        seen, passed = seen + piece, passed + len(masker.feed(piece))
+        seen, passed = seen + piece, passed + len(masker.feed(piece) + masker.release())
         assert len(seen) - passed == max(n for n in range(len(secret)) if seen.endswith(secret[:n]))
+
+
+@seeded
+@given(st.lists(few_letters, max_size=8))
+def test_what_is_held_back_while_bytes_flow_tells_nothing_of_the_secret(pieces):
+    one, other = Masker(Mask([b"abab"])), Masker(Mask([b"zzzz"]))
+
+    assert [len(one.feed(piece)) for piece in pieces] == [len(other.feed(piece)) for piece in pieces]
 
 
 @seeded

@@ -179,12 +179,13 @@ def test_compression_passes_on_a_host_without_a_secret(rig):
     assert (gzip.decompress(reply.body), api.requests[0].headers["Accept-Encoding"]) == (b"text", "gzip")
 
 
-def test_an_event_stream_is_not_held_back_by_masking(rig):
+@pytest.mark.parametrize("first", [b"data: sk-one\n\n", b"in mid-line..."])
+def test_a_stream_is_not_held_back_by_masking(rig, first):
     received = threading.Event()
 
     def stream(call):
         call.start()
-        call.chunk(b"data: sk-one\n\n")
+        call.chunk(first)
         received.wait(PATIENCE * 2)
         call.chunk(f"data: {KEY}\n\nsk-l".encode())
         call.chunk(b"")
@@ -192,7 +193,7 @@ def test_an_event_stream_is_not_held_back_by_masking(rig):
     api = rig.upstream(stream)
     reply = rig.sandbox(api.url, secrets=[rig.secret(api.url)]).to(api).start().head()
 
-    assert reply.read(14) == b"data: sk-one\n\n"
+    assert reply.read(14) == first
     received.set()
     assert reply.read().decode() == f"data: {MASKED}\n\nsk-l"
     assert rig.results()[0]["detail"]["masked"]
