@@ -9,6 +9,7 @@ import subprocess
 import threading
 from collections.abc import Awaitable, Callable, Coroutine
 
+from . import hangups
 from .resolver import OWN_ADDRESS, RESOLVER, Resolver
 
 Dial = Callable[[], Awaitable[socket.socket]]
@@ -151,7 +152,7 @@ class _Capture:
                 raise
             await asyncio.sleep(0)  # Sockets that are always ready never yield to other connections.
         with contextlib.suppress(OSError):
-            gateway.shutdown(socket.SHUT_WR)
+            await hangups.pass_on(client, gateway)
 
     async def _receive(self, gateway: socket.socket, client: socket.socket) -> None:
         while data := await self.loop.sock_recv(gateway, _BUFFER):
