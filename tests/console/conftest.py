@@ -1,6 +1,12 @@
 import pytest
+from django.core.cache import cache
 
 from tests.console.support import Console
+
+
+@pytest.fixture(autouse=True)
+def no_earlier_guesses():
+    cache.clear()
 
 
 @pytest.fixture

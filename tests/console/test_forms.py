@@ -118,6 +118,20 @@ def test_a_secrets_value_is_never_sent_back(console, system):
     assert [event.detail["action"] for event in events("secret.set")] == ["set", "rotated"]
 
 
+@pytest.mark.parametrize(
+    ("address", "field", "typed"),
+    [
+        ("settings/file/", "text", f"secrets:\n  key: {{value: {VALUE}}}\nhosts: {{kept.example: 10.0.0.1}}"),
+        ("settings/file/", "text", f"hosts: {{kept.example: 10.0.0.1}}\nsecrets:\n  key: {VALUE}"),
+        ("settings/trusted-cas/", "pem", f"kept.example\n-----BEGIN PRIVATE KEY-----\n{VALUE}"),
+        ("settings/mirrors/", "pip_url", f"https://me:{VALUE}@kept.example/"),
+    ],
+)
+def test_a_credential_typed_where_none_belongs_is_not_sent_back(console, address, field, typed):
+    page = console.post(address, **console.fields(address) | {"name": "corp", field: typed}).content.decode()
+    assert VALUE not in page and "kept.example" in page and "looked like a credential" in page
+
+
 def test_redirecting_a_secret_takes_its_value_again(console, coder, system):
     fields = console.fields("secrets/llm-key/edit/") | {"send_to": "other.example"}
     assert "Enter the value again" in words(console.post("secrets/llm-key/edit/", **fields))
@@ -137,7 +151,7 @@ def test_an_agents_token_is_shown_once_and_can_be_revoked(console, coder):
 
 def test_destructive_actions_say_what_they_affect_and_wait_for_a_post(console, agent):
     task, before = work_of(agent, profile="coding"), len(events("config.changed"))
-    assert f'role "coder"task {task.id}' in words(console.get("profiles/coding/delete/"))
+    assert f'Role "coder"Task {task.id}' in words(console.get("profiles/coding/delete/"))
     assert "1 unfinished task or sandbox will be stopped" in words(console.get("agents/ci-bot/delete/"))
     assert "belongs to ci-bot" in words(console.get(f"tasks/{task.id}/cancel/"))
     assert console.post("profiles/coding/delete/", version=1).status_code == 409
@@ -163,7 +177,7 @@ def test_the_task_form_submits_all_that_it_asks_for(console, coder, base_image):
     fields = {"command": "a\r\nb", "profile": "coding", "image": "base", "secrets": ["llm-key"], "root": "on"}
     fields |= {"env": "A=1", "artifacts": "out/**", "timeout": 5}
     assert "Line 2" in words(console.post("tasks/_new/", **fields | {"env": "A=1\nOPENAI_API_KEY=x"}))
-    console.post("tasks/_new/", **fields, files=[SimpleUploadedFile("in.txt", b"data")])
+    console.post("tasks/_new/", **fields, attached=[SimpleUploadedFile("in.txt", b"data")])
     task = Sandbox.objects.get()
     assert (task.command, task.env, task.secrets) == (["sh", "-c", "a\nb"], {"A": "1"}, ["llm-key"])
     assert (task.timeout, task.root, task.artifact_globs) == (5, True, ["out/**"])

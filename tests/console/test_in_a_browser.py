@@ -283,4 +283,4 @@ def test_every_page_is_accessible_in_both_modes_and_fits_a_phone(admin_at, site)
 def test_the_api_reference_needs_nothing_from_elsewhere(admin_at):
     admin_at.menu("Settings")
     admin_at.press("Open the reference")
-    admin_at.sees("/api/v1/tasks/")
+    admin_at.sees("/api/v1/tasks/", "#reference")

@@ -18,19 +18,19 @@ from webui.console import chart, paging, timeline, wording
 
 HOSTILE = "<img src=x onerror=alert(1)>\"'\u202e"
 QUERIES = {
-    "": 0,
-    "tasks/": 0,
-    "sandboxes/": 0,
-    "denials/": 0,
-    "audit/": 0,
-    "profiles/": 0,
-    "secrets/": 0,
-    "roles/": 0,
-    "agents/": 0,
-    "users/": 0,
-    "images/": 0,
-    "agents/ci-bot/": 0,
-    "tasks/{task}/": 0,
+    "": 20,
+    "tasks/": 8,
+    "sandboxes/": 8,
+    "denials/": 10,
+    "audit/": 20,
+    "profiles/": 9,
+    "secrets/": 12,
+    "roles/": 9,
+    "agents/": 9,
+    "users/": 10,
+    "images/": 11,
+    "agents/ci-bot/": 19,
+    "tasks/{task}/": 11,
 }
 
 
@@ -139,6 +139,7 @@ def test_lists_are_paged_and_their_query_counts_are_pinned(console, agent, syste
         second = console.get(address + first.next).context["page"]
         assert len(first.rows) == paging.SIZE and second.rows and second.previous, address
         assert not {repr(row) + str(row.id) for row in first.rows} & {repr(row) + str(row.id) for row in second.rows}
+    assert console.get("agents/ci-bot/").context["reached"].next
 
 
 @pytest.mark.parametrize("highest", [0, 1, 4, 5, 39, 41, 401, 999, 4001, 7_654_321])

@@ -3,6 +3,7 @@
 import base64
 import re
 import time
+from concurrent.futures import ThreadPoolExecutor
 from datetime import timedelta
 
 import pytest
@@ -14,6 +15,8 @@ from django_otp.plugins.otp_static.models import StaticToken
 from appliance.access import accounts
 from appliance.site import sections
 from tests.console.support import PASSWORD, Console, events, words
+from tests.machines.launchers import eventually
+from webui.console import guesses
 
 POLL = {"HX-Request": "true"}
 
@@ -21,7 +24,7 @@ POLL = {"HX-Request": "true"}
 def enrol(console):
     """Set up an authenticator as a person would. Returns its key and the recovery codes."""
     key = base64.b32decode(console.get("account/authenticator/").context["key"].replace(" ", ""))
-    return key, console.post("account/authenticator/", code=f"{totp(key):06}").context["codes"]
+    return key, console.post("account/authenticator/", code=f"{totp(key):06}", password=PASSWORD).context["codes"]
 
 
 def idle_for(console, seconds):
@@ -57,6 +60,30 @@ def test_five_failures_lock_that_name_at_that_address_for_a_while(console):
     assert guesser.sign_in("admin").status_code == 302
 
 
+def test_one_address_cannot_try_name_after_name(console):
+    guesser = Console()
+    statuses = [guesser.sign_in(f"name-{number}").status_code for number in range(guesses.MISSES_BY_ADDRESS + 2)]
+    assert statuses == [200] * guesses.MISSES_BY_ADDRESS + [429] * 2
+    assert len(events("signin.failed")) == guesses.MISSES_BY_ADDRESS
+
+
+def test_tries_side_by_side_take_turns_and_only_a_few_wait():
+    def attempt():
+        with guesses.turn("somebody", 2):
+            guesses.note_miss("somebody")
+
+    with ThreadPoolExecutor(10) as pool, guesses.turn("somebody", 2):
+        tries = [pool.submit(attempt) for _ in range(10)]
+        eventually(lambda: sum(one.done() for one in tries) == 10 - guesses.MOST_WAITING)
+    assert [one.exception() for one in tries].count(None) == 2
+
+
+def test_a_browser_left_open_cannot_guess_the_password_or_add_an_authenticator(console):
+    statuses = [console.post("account/authenticator/", code="0", password="guess").status_code for _ in range(6)]
+    assert statuses == [200] * 5 + [429] and len(events("signin.failed")) == 5
+    assert console.post("account/", old=PASSWORD, password="a" * 20, again="a" * 20).status_code == 429
+
+
 def test_a_password_typed_as_the_name_is_not_recorded(console):
     Console().sign_in(PASSWORD, "admin")
     (event,) = events("signin.failed")
@@ -79,6 +106,8 @@ def test_deactivation_ends_a_session_and_an_agent_never_has_one(console, operato
     console.post("users/operator/deactivate/", version=1)
     assert not theirs.is_in()
     assert theirs.sign_in("operator").status_code == 200
+    console.post("users/operator/reactivate/", version=2)
+    assert not theirs.is_in()
     assert Console().sign_in(agent.name, agent.token).status_code == 200
 
 
@@ -136,7 +165,7 @@ def test_a_recovery_code_works_once_and_is_not_stored(console, admin):
 
 
 def test_a_wrong_code_sets_nothing_up_and_removal_takes_the_password(console):
-    assert "wrong" in words(console.post("account/authenticator/", code="12345x"))
+    assert "wrong" in words(console.post("account/authenticator/", code="12345x", password=PASSWORD))
     enrol(console)
     console.post("account/authenticator/remove/", password="wrong")
     assert console.get("account/").context["device"]

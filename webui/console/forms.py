@@ -32,6 +32,7 @@ class LineError(forms.ValidationError):
     """The editor draws it beside its line."""
 
     def __init__(self, line: Line, message: str) -> None:
+        message = message.removeprefix(f'rule "{line.text}": ')  # The line is right there.
         super().__init__(f"Line {line.number}: {message}")
         self.line, self.cause = line, message
 
@@ -136,7 +137,8 @@ class Form(forms.Form):
     problem: Problem | None = None
 
     def __init__(self, *arguments: Any, **options: Any) -> None:
-        super().__init__(*arguments, label_suffix="", **options)
+        super().__init__(*arguments, **options)
+        self.label_suffix = ""
 
     def offer(self, field: str, names: Any, blank: str = "") -> None:
         """Set a field's choices, from names or from a mapping of them to labels."""

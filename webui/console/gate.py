@@ -8,6 +8,7 @@ from urllib.parse import urlencode
 from django.contrib import auth, messages
 from django.contrib.auth.middleware import get_user
 from django.contrib.sessions.backends.base import UpdateError
+from django.contrib.sessions.models import Session
 from django.db import DatabaseError
 from django.http import HttpRequest, HttpResponse
 from django.shortcuts import redirect
@@ -15,6 +16,7 @@ from django.urls import reverse
 from django_htmx.http import HttpResponseClientRedirect
 
 from appliance.access.callers import Caller
+from appliance.access.models import Account
 from appliance.site import sections
 from webui.api import reading
 from webui.console import authenticator
@@ -28,11 +30,20 @@ def address(request: HttpRequest) -> str:
 
 
 def caller_of(request: Any) -> Caller:
-    return Caller(get_user(request), source=address(request))  # The account itself, not a lazy stand-in.
+    account: Any = get_user(request)  # The account itself, not a lazy stand-in.
+    return Caller(account, source=address(request))
 
 
 def note_activity(request: HttpRequest) -> None:
     request.session[SEEN] = time.time()
+
+
+def end_sessions_if_deactivated(instance: Account, **_: Any) -> None:
+    """Or else they would work again, second factor and all, when the user is reactivated."""
+    if not instance.is_active:
+        for session in Session.objects.all():
+            if session.get_decoded().get(auth.SESSION_KEY) == str(instance.pk):
+                session.delete()
 
 
 def detour(request: Any, stage: str = "") -> HttpResponse | None:

@@ -64,7 +64,7 @@ def page(*permissions: str, methods: tuple[str, ...] = READ, stage: str = "") ->
     return decorate
 
 
-def show(request: Request, template: str, status: int = 200, **context: Any) -> HttpResponse:
+def show(request: Request, template: str, status: int = 200, /, **context: Any) -> HttpResponse:
     caller = request.caller
     frame = {} if request.htmx else navigation.frame(caller)
     section = request.path.split("/")[2] or "overview"

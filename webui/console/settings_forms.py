@@ -1,5 +1,7 @@
 """A form for each section of the site's settings."""
 
+import re
+from collections.abc import Callable
 from dataclasses import replace
 from typing import Any
 
@@ -11,13 +13,63 @@ from appliance.site import sections
 from webui.console import flows, forms
 from webui.console.pages import Request
 
+WITHHELD = "[removed]"
+
 
 def pem(label: str, help_text: str, first_line: str, required: bool = False) -> Any:
     widget = django_forms.Textarea({**forms.CODE, "rows": 5, "placeholder": f"-----BEGIN {first_line}-----"})
     return django_forms.CharField(label=label, help_text=help_text, required=required, widget=widget)
 
 
-class Section(flows.Editor):
+class Discreet(forms.Form):
+    """When it is refused, a private key or a login that was pasted into it is not sent back with the rest."""
+
+    CREDENTIALS = (
+        r"-----BEGIN [A-Z ]*PRIVATE KEY[A-Z ]*-----(?s:.*?)(?:-----END [A-Z ]*-----|\Z)",
+        r"(?<=://)[^/\s]{1,1000}(?=@)",
+    )
+
+    def attempt(self, action: Callable[[], Any]) -> Any:
+        result = super().attempt(action)
+        for name in self.fields if self.errors else ():
+            typed = self.data.get(name, "")
+            if (kept := self.without_credentials(typed)) != typed:
+                self.data[name] = kept  # type: ignore[index]
+                self.add_error(name, f"what looked like a credential was replaced by {WITHHELD}")
+        return result
+
+    def without_credentials(self, text: str) -> str:
+        # The line breaks stay, so that errors still point at their lines.
+        return re.sub("|".join(self.CREDENTIALS), lambda found: WITHHELD + "\n" * found[0].count("\n"), text)
+
+
+class Authority(Discreet):
+    name = forms.text("Name", example="corp-root", required=True, code=True)
+    pem = pem("Certificate", "Its PEM text, without the private key.", "CERTIFICATE", required=True)
+
+
+class SiteFile(Discreet):
+    CREDENTIALS = (*Discreet.CREDENTIALS, r"(?<=\bvalue: )[^\r\n]+")  # type: ignore[assignment]
+
+    text = forms.Lines("Site file", "All of it is applied, or none. What it omits is left alone.", "version: 1", True)
+    text.widget.attrs["rows"] = 14
+
+    def place(self, fault: Fault) -> None:
+        lines = self.fields["text"].lines  # type: ignore[attr-defined]
+        line = next((line for line in lines if line.number == fault.line), None)
+        cause = f"{fault.field}: {fault.message}" if fault.field else fault.message
+        self.add_error("text", forms.LineError(line, cause) if line else str(fault))
+
+    def without_credentials(self, text: str) -> str:
+        lines = super().without_credentials(text).split("\n")
+        for fault in self.problem.faults if self.problem else ():
+            if fault.field.startswith("secrets") and "`fumehood secret set`" in fault.message and fault.line:
+                for index, line in enumerate(lines[fault.line - 1 : fault.line], fault.line - 1):
+                    lines[index] = f"{line.partition(':')[0]}: {WITHHELD}"
+        return "\n".join(lines)
+
+
+class Section(Discreet, flows.Editor):
     TITLE = ABOUT = ""
 
     def __init__(self, request: Request, value: dict[str, Any]) -> None:

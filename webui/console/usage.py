@@ -1,4 +1,4 @@
-"""For the page of a profile, a secret or an image: who may use it, and what has happened to it."""
+"""For the page of an object: who may use it, where it went, and what has happened to it."""
 
 from typing import Any
 
@@ -8,14 +8,25 @@ from appliance.access import trail
 from appliance.access.callers import Caller
 from appliance.access.models import Role
 from appliance.audit.models import Event
+from webui.console import navigation, paging
+from webui.console.pages import Request
 
 HISTORY = 10
+REACHED = 25
 
 
 def roles_with(kind: str, name: str) -> list[Any]:
     """Each has `members`, the number of its agents and users."""
     roles = Role.objects.annotate(members=Count("accounts")).order_by("name")
     return [role for role in roles if role.may_use(kind, name)]
+
+
+def reached(request: Request, **whose: str) -> paging.Page | None:
+    """Where an agent's requests went, or a secret did. None for a caller who may not see that."""
+    if not request.caller.can(*navigation.ALL_WORK):
+        return None
+    found = trail.reached(request.caller, limit=REACHED + 1, before=paging.cursor(request), **whose)
+    return paging.by_cursor(request, found, lambda line: line.last_event, REACHED)
 
 
 def history(caller: Caller, subject: str) -> list[Event] | None:

@@ -37,12 +37,15 @@ def listing(request: Request, kind: Kind, template: str) -> HttpResponseBase:
         del form.fields["owner"]
     chosen = form.given(*form.fields) if form.is_valid() else {}
     start = chosen.pop("id", "").lower()
-    found = work.search(request.caller, kind, **chosen).defer("env", "artifacts", "image_config").order_by("-number")
+    found = work.search(request.caller, kind, **chosen).order_by("-number")
     if start:
         found = found.filter(id__gte=start, id__lt=f"{start}~")
     if (before := paging.cursor(request)) is not None:
         found = found.filter(number__lt=before)
-    page = paging.by_cursor(request, [] if form.errors else list(found[: paging.SIZE + 1]), lambda row: row.number)
+    # Numbers first: where the database has to sort, it then does not drag whole rows along.
+    numbers = found.values("number")[: 0 if form.errors else paging.SIZE + 1]
+    rows = Sandbox.objects.filter(number__in=numbers).defer("env", "artifacts", "image_config").order_by("-number")
+    page = paging.by_cursor(request, list(rows), lambda row: row.number)
     return show(request, template, form=form, page=page, filtered=bool(chosen or start or form.errors))
 
 

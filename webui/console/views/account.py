@@ -15,7 +15,7 @@ from appliance.access import accounts
 from appliance.access.permissions import PERMISSIONS
 from appliance.errors import Conflict, Invalid
 from webui.console import accounts as shared
-from webui.console import authenticator, flows, forms
+from webui.console import authenticator, flows, forms, guesses
 from webui.console.pages import FORM, Request, done, page, show
 from webui.console.views.signin import CodeForm, destination
 
@@ -32,6 +32,10 @@ class Proof(forms.Form):
     password = forms.secret("Your password", fills="current-password")
 
 
+class Enrolment(Proof, CodeForm):
+    pass
+
+
 @page(methods=FORM)
 def index(request: Request) -> HttpResponseBase:
     me, form = request.caller.account, PasswordForm(flows.posted(request))
@@ -39,6 +43,7 @@ def index(request: Request) -> HttpResponseBase:
     def change_password() -> HttpResponseBase:
         if form.cleaned_data["password"] != form.cleaned_data["again"]:
             raise Invalid("the two new passwords differ", field="again")
+        guesses.require_password(request.caller, form.cleaned_data["old"], "old")
         accounts.change_password(request.caller, form.cleaned_data["old"], form.cleaned_data["password"])
         update_session_auth_hash(request, me)
         return done(request, "Changed your password. Your other sessions have ended.", "account")
@@ -59,12 +64,13 @@ def index(request: Request) -> HttpResponseBase:
 
 @page(methods=FORM, stage="authenticator")
 def set_up(request: Request) -> HttpResponseBase:
-    me, form = request.caller.account, CodeForm(flows.posted(request))
+    me, form = request.caller.account, Enrolment(flows.posted(request))
     if authenticator.device_of(me):
         return redirect("console:account")
     key = request.session.setdefault(_PENDING_KEY, secrets.token_hex(20))
 
     def enable() -> HttpResponseBase:
+        guesses.require_password(request.caller, form.cleaned_data["password"], "password")
         device, codes = authenticator.enable(request.caller, key, form.cleaned_data["code"])
         del request.session[_PENDING_KEY]
         django_otp.login(request, device)
@@ -113,8 +119,7 @@ def _with_password(
     form = Proof(flows.posted(request))
 
     def checked() -> HttpResponseBase:
-        if not request.caller.account.check_password(form.cleaned_data["password"]):
-            raise Invalid("the password is wrong", field="password")
+        guesses.require_password(request.caller, form.cleaned_data["password"], "password")
         return action()
 
     back = reverse("console:account")

@@ -4,11 +4,11 @@ from django.db.models import Max
 from django.http import HttpResponseBase
 from django.urls import path, reverse
 
-from appliance.access import accounts, tokens, trail
+from appliance.access import accounts, tokens
 from appliance.access.models import Kind
 from appliance.egress import explain
 from webui.console import accounts as shared
-from webui.console import flows, navigation, paging, usage
+from webui.console import flows, paging, usage
 from webui.console.navigation import NEEDS
 from webui.console.pages import FORM, WRITE, Request, done, page, show
 
@@ -32,7 +32,7 @@ def detail(request: Request, name: str) -> HttpResponseBase:
         may_manage=shared.may_manage(caller, agent),
         tokens=shared.tokens_of(request, agent) if sees_configuration else None,
         reach=explain.reach(agent.role) if sees_configuration else None,
-        reached=trail.reached(caller, agent=name, limit=25) if caller.can(*navigation.ALL_WORK) else None,
+        reached=usage.reached(request, agent=name),
         history=usage.history(caller, agent.subject),
     )
 

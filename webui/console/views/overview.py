@@ -56,7 +56,7 @@ def index(request: Request) -> HttpResponseBase:
 
 def _steps(caller: Caller) -> list[dict[str, Any]]:
     """The way to a first task, as far as this role can take it."""
-    steps = [
+    steps: list[tuple[str, str, str, str, Any]] = [
         (
             "profiles.manage",
             "profile-new",
@@ -73,7 +73,7 @@ def _steps(caller: Caller) -> list[dict[str, Any]]:
             *("access.manage", "agent-new", "Create an agent", "Get the token that its program will use."),
             Account.objects.filter(kind=AccountKind.AGENT),
         ),
-        ("tasks.submit", "task-new", "Run a task", "This works now, too: it just has no egress.", Role.objects.none()),
+        ("tasks.submit", "task-new", "Run a task", "You can try one right away, with no egress.", Role.objects.none()),
     ]
     return [
         {"route": f"console:{route}", "title": title, "text": text, "done": made.exists()}

@@ -115,7 +115,8 @@ def edit(request: Request, name: str = "") -> HttpResponseBase:
     profile = profiles.get(request.caller, name) if name else None
     if profile and profile.built_in:
         raise Conflict(f'profile "{name}" is built in and cannot be changed; make a profile that includes it')
-    form, review = ProfileForm(request, profile), {}
+    form = ProfileForm(request, profile)
+    review: dict[str, Any] = {}
 
     def save() -> HttpResponseBase | None:
         saved_name, document, version = form.arguments()

@@ -6,12 +6,11 @@ from django.db import transaction
 from django.http import HttpResponseBase
 from django.urls import path, reverse
 
-from appliance.access import trail
 from appliance.audit import summaries
 from appliance.egress import secrets
 from appliance.egress.models import Secret
 from appliance.errors import Invalid
-from webui.console import flows, forms, navigation, paging, usage
+from webui.console import flows, forms, paging, usage
 from webui.console.navigation import NEEDS
 from webui.console.pages import FORM, Request, done, page, show
 
@@ -70,9 +69,7 @@ def detail(request: Request, name: str) -> HttpResponseBase:
         "secret",
         secret=secret,
         last_used=summaries.secrets_last_used().get(name),
-        reached=trail.reached(caller, secret=name, verdict="allowed", limit=25)
-        if caller.can(*navigation.ALL_WORK)
-        else None,
+        reached=usage.reached(request, secret=name, verdict="allowed"),
         roles=usage.roles_with("secret", name),
         others=list(secrets.uses("secret", name)),
         history=usage.history(caller, secret.subject),

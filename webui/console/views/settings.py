@@ -9,33 +9,16 @@ from django.urls import path, reverse
 from appliance import __version__, schemas
 from appliance.audit import forwarding
 from appliance.egress import lockdown
-from appliance.errors import Conflict, Fault, Invalid, NotFound
+from appliance.errors import Conflict, Invalid, NotFound
 from appliance.sandboxes import health
 from appliance.site import apply, export, sections
 from webui import downloads
-from webui.console import differences, flows, forms, paging, settings_forms, wording
+from webui.console import differences, flows, paging, settings_forms, wording
 from webui.console.navigation import NEEDS
 from webui.console.pages import FORM, Request, done, page, show
 
 _SEES = ("config.view", "site.manage")
 _CAS = "trusted_cas"
-
-
-class Authority(forms.Form):
-    name = forms.text("Name", example="corp-root", required=True, code=True)
-    pem = settings_forms.pem("Certificate", "Its PEM text, without the private key.", "CERTIFICATE", required=True)
-
-
-class SiteFile(forms.Form):
-    text = forms.Lines(
-        "Site file", "All of it is applied, or nothing. What it omits is left alone.", "version: 1", True
-    )
-    text.widget.attrs["rows"] = 14
-
-    def place(self, fault: Fault) -> None:
-        line = next((line for line in self.fields["text"].lines if line.number == fault.line), None)  # type: ignore[attr-defined]
-        cause = f"{fault.field}: {fault.message}" if fault.field else fault.message
-        self.add_error("text", forms.LineError(line, cause) if line else str(fault))
 
 
 @page(*NEEDS["settings"])
@@ -65,7 +48,7 @@ def section(request: Request, name: str) -> HttpResponseBase:
 def authorities(request: Request) -> HttpResponseBase:
     if request.method == "POST":
         request.caller.require("site.manage")
-    trusted, form = sections.get(request.caller, _CAS), Authority(flows.posted(request))
+    trusted, form = sections.get(request.caller, _CAS), settings_forms.Authority(flows.posted(request))
 
     def add() -> HttpResponseBase:
         name = form.cleaned_data["name"]
@@ -140,7 +123,7 @@ def download(request: Request) -> HttpResponseBase:
 
 @page("site.manage", methods=FORM)
 def site_file(request: Request) -> HttpResponseBase:
-    form, checked = SiteFile(flows.posted(request)), {}
+    form, checked = settings_forms.SiteFile(flows.posted(request)), {}
 
     def run() -> HttpResponseBase | None:
         check = "apply" not in request.POST

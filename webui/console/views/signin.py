@@ -16,8 +16,8 @@ from django.views.decorators.http import require_POST
 from appliance.access.callers import Caller
 from appliance.access.models import Account, Kind
 from appliance.audit import chain
-from appliance.errors import Invalid
-from webui.console import authenticator, flows, forms, gate
+from appliance.errors import Invalid, TooMany
+from webui.console import authenticator, flows, forms, gate, guesses
 from webui.console.pages import FORM, Request, page
 
 
@@ -33,6 +33,14 @@ class SignIn(LoginView):
     form_class = SignInForm
     template_name = "console/sign_in.html"
 
+    def post(self, request: HttpRequest, *arguments: Any, **options: Any) -> HttpResponse:
+        try:
+            with guesses.turn(gate.address(request), guesses.MISSES_BY_ADDRESS):
+                return super().post(request, *arguments, **options)
+        except TooMany as refusal:
+            form = SignInForm(request, initial={"username": request.POST.get("username", "")})
+            return self.render_to_response(self.get_context_data(form=form, refusal=refusal), status=429)
+
     def form_valid(self, form: AuthenticationForm) -> HttpResponse:
         self.request.session.flush()  # Nothing carries over, least of all an earlier second factor.
         self.request.session.clear_expired()
@@ -47,13 +55,15 @@ class SignIn(LoginView):
         locked = getattr(self.request, "axes_locked_out", False)
         # Tries during a lockout are not counted. They cost so little that anyone could fill the trail with them.
         if getattr(self.request, "axes_failures_since_start", None):
+            guesses.note_miss(gate.address(self.request))
             name = form.cleaned_data.get("username", "")
             # A name that is nobody's may be a password typed in the wrong field.
             known = Account.objects.filter(kind=Kind.USER, name=name).exists()
             why = "wrong password, or a deactivated user" if known else "no such user"
             _record_failure(name if known else "", self.request, why + ("; now locked out" if locked else ""))
         minutes = int(settings.AXES_COOLOFF_TIME.total_seconds() // 60)
-        context = self.get_context_data(form=form, locked_minutes=minutes if locked else 0)
+        refusal = f"too many failed attempts; try again in {minutes} minutes, or ask an admin to reset your sign-in"
+        context = self.get_context_data(form=form, refusal=refusal if locked else "")
         return self.render_to_response(context, status=429 if locked else 200)
 
 

@@ -31,7 +31,7 @@ class TaskForm(shared.Wish):
         help_text="A shell in the new VM runs this. It may have several lines.",
         widget=django_forms.Textarea({**forms.CODE, "rows": 4, "placeholder": "python3 --version"}),
     )
-    files = django_forms.Field(
+    attached = django_forms.Field(
         label="Input files",
         help_text=f"Put in the working folder. Up to {_FILES_MIB} MiB; the command line takes larger ones.",
         required=False,
@@ -56,7 +56,7 @@ def new(request: Request) -> HttpResponseBase:
     def submit() -> HttpResponseBase:
         files = [
             {"path": file.name, "upload": uploads.receive(request.caller, file.chunks()).id}
-            for file in form.cleaned_data["files"] or ()
+            for file in form.cleaned_data["attached"] or ()
         ]
         command = ["sh", "-c", form.cleaned_data["command"].replace("\r\n", "\n")]
         wish = {**form.request(), **form.given("artifacts", "workdir", "root"), "command": command, "files": files}
