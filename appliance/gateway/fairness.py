@@ -4,7 +4,7 @@ import asyncio
 import time
 from collections import deque
 
-_PER_ROUND = 8
+_PER_ROUND = 32
 
 
 class Turns:

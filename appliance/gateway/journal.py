@@ -13,6 +13,9 @@ log = logging.getLogger(__name__)
 
 _LINGER = 0.05  # An event that nobody waits for takes the next group, or leaves on its own after this long.
 _RETRY = 0.5
+# Under load a group is gathered for as long as it grows, in steps of so many seconds, up to so many steps.
+_GATHER_STEP, _GATHER_STEPS = 0.001, 4
+_CROWD = 3  # so many waiting at once is load
 
 _Entry = tuple[Event, asyncio.Future[int] | None, Callable[[int], None] | None]
 
@@ -30,7 +33,8 @@ class Journal:
         self._loop = asyncio.get_running_loop()
         self._entries: list[_Entry] = []
         self._trips: dict[str, str] = {}
-        self._awaited = self._busy = False
+        self._busy = self._gathering = self._crowded = False
+        self._waiting = self._being_served = 0
         self._timer: asyncio.TimerHandle | None = None
         self._groups: queue.SimpleQueue[tuple[list[_Entry], dict[str, str]] | None] = queue.SimpleQueue()
         threading.Thread(target=self._work, name="journal", daemon=True).start()
@@ -43,10 +47,10 @@ class Journal:
         """The event's id once it is durable, or Unwritable. If the waiter has gone by then, `abandoned` gets the id."""
         future = self._loop.create_future()
         self._entries.append((event, future, abandoned))
-        if not self._awaited:
-            self._awaited = True
-            if not self._busy:
-                self._loop.call_soon(self._send)
+        self._waiting += 1
+        if not (self._busy or self._gathering):
+            self._gathering = True
+            self._loop.call_soon(self._gather)
         return future
 
     def note(self, event: Event) -> None:
@@ -76,10 +80,19 @@ class Journal:
 
         self._timer = self._timer or self._loop.call_later(seconds, ring)
 
+    def _gather(self, before: int = 0, steps: int = 0) -> None:
+        """A commit costs as much as several requests. A request on its own is never kept waiting."""
+        self._gathering = self._crowded and self._waiting > before and steps < _GATHER_STEPS
+        if self._gathering:
+            self._loop.call_later(_GATHER_STEP, self._gather, self._waiting, steps + 1)
+        else:
+            self._send()
+
     def _send(self) -> None:
         if not self._busy and (self._entries or self._trips):
             self._groups.put((self._entries, self._trips))
-            self._entries, self._trips, self._awaited, self._busy = [], {}, False, True
+            self._entries, self._trips, self._busy = [], {}, True
+            self._being_served, self._waiting = self._waiting, 0
 
     def _work(self) -> None:
         while group := self._groups.get():
@@ -119,8 +132,12 @@ class Journal:
                     future.set_result(id)
                 elif abandoned:
                     abandoned(id)
-        if self._awaited or (self._trips and not trips):
+        self._crowded = self._being_served + self._waiting >= _CROWD
+        if self._trips and not trips:
             self._send()
+        elif self._waiting:
+            if not self._gathering:
+                self._gather()
         elif self._entries or self._trips:
             self._later(_RETRY if ids is None or trips else _LINGER)
 

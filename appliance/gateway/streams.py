@@ -34,7 +34,7 @@ class Stream(asyncio.Protocol):
         self.tls: ssl.SSLObject | None = None
         self._turns = turns
         self._transport: Any = None
-        self._buffer = b""
+        self._buffer = self._outbox = b""
         self._backlog = 0
         self._reset = self._finished = self._full = False
         self._reader: asyncio.Future[None] | None = None
@@ -117,7 +117,14 @@ class Stream(asyncio.Protocol):
             except ssl.SSLError:
                 raise Broken(self) from None
             data = self._outgoing.read()
-        self._transport.write(data)
+        if self._outbox or len(data) >= _RECORD:
+            self._outbox += data
+            self._push()
+        else:
+            # A write wakes the peer, which often takes the CPU and its caches. It costs much less if the whole
+            # round's work is done first, and then all of its writes.
+            self._outbox = data
+            self._turns.loop.call_soon(self._push)
 
     async def drain(self) -> None:
         """Waits while the peer is behind."""
@@ -127,6 +134,7 @@ class Stream(asyncio.Protocol):
 
     async def flush(self) -> None:
         """Waits until the kernel has all that was written."""
+        self._push()
         if not self._transport.is_closing() and self._transport.get_write_buffer_size():
             self._transport.set_write_buffer_limits(0)
             await self.drain()
@@ -157,16 +165,19 @@ class Stream(asyncio.Protocol):
         if self._finished or self._transport.is_closing():
             return
         self._finished = True
+        self._push()
         if self.tls:
             with contextlib.suppress(ssl.SSLError):
                 self.tls.unwrap()
             self._send_tls()
-        self._transport.write_eof()
+        if not self._transport.is_closing():
+            self._transport.write_eof()
 
     def close(self) -> None:
         """Closes at once. Without `finish` before it, a TLS peer can tell that it was cut off."""
         self.on_lost = None
         if self._transport:
+            self._push()
             self._transport.abort()
 
     def _decrypt(self, tls: ssl.SSLObject) -> bytes:
@@ -188,7 +199,13 @@ class Stream(asyncio.Protocol):
             self._incoming.read()
         return b"".join(parts)
 
+    def _push(self) -> None:
+        data, self._outbox = self._outbox, b""
+        if data and not self._transport.is_closing():
+            self._transport.write(data)
+
     def _send_tls(self) -> None:
+        self._push()
         if self._outgoing.pending and not self._transport.is_closing():
             self._transport.write(self._outgoing.read())
             if self._transport.get_write_buffer_size() > 64 * _HIGH_WATER:

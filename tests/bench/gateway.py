@@ -17,7 +17,8 @@ import uvloop
 from tests.bench.gateway_rivals import KEY, SIZES, Stage
 
 CONNECTIONS = 32
-PATIENCE = 600
+PATIENCE = 180
+STALL = 20
 
 
 class Client(asyncio.Protocol):
@@ -43,9 +44,12 @@ class Client(asyncio.Protocol):
         self.received += len(data)
 
     def on_message_complete(self):
-        self._reply.set_result(self._parser.get_status_code())
+        if not self._reply.done():
+            self._reply.set_result(self._parser.get_status_code())
 
     async def get(self, name):
+        if self.transport.is_closing():
+            raise ConnectionError("the proxy closed the connection")
         self._reply, self.received = asyncio.get_running_loop().create_future(), 0
         self.transport.write(f"GET /files/{name} HTTP/1.1\r\n{self._headers}\r\n".encode())
         if (await self._reply, self.received) != (200, SIZES[name]):
@@ -67,15 +71,15 @@ async def connect(proxy, port):
             raise RuntimeError(f"CONNECT was refused: {answer!r}")
     client = Client(host, proxy.direct)
     await loop.create_connection(lambda: client, sock=sock, ssl=proxy.trust, server_hostname="localhost")
-    await client.get("small")
+    await asyncio.wait_for(client.get("small"), STALL)
     return client
 
 
 async def small_requests(proxy, port, each):
     clients = [await connect(proxy, port) for _ in range(CONNECTIONS)]
-    await asyncio.gather(*[client.repeat(3) for client in clients])
+    await asyncio.wait_for(asyncio.gather(*[client.repeat(10) for client in clients]), STALL)
     cpu, began = proxy.cpu_seconds(), time.perf_counter()
-    await asyncio.gather(*[client.repeat(each) for client in clients])
+    await asyncio.wait_for(asyncio.gather(*[client.repeat(each) for client in clients]), PATIENCE)
     seconds, count = time.perf_counter() - began, each * CONNECTIONS
     await asyncio.sleep(0.2)  # The last results are committed after their replies, and count too.
     cpu = proxy.cpu_seconds() - cpu
@@ -87,7 +91,7 @@ async def small_requests(proxy, port, each):
 async def bulk(proxy, port):
     client = await connect(proxy, port)
     cpu, began = proxy.cpu_seconds(), time.perf_counter()
-    await client.get("bulk")
+    await asyncio.wait_for(client.get("bulk"), PATIENCE)
     megabytes, seconds = SIZES["bulk"] / 1e6, time.perf_counter() - began
     client.transport.close()
     return {"bulk_mb_per_s": megabytes / seconds, "bulk_cpu_ms_per_mb": (proxy.cpu_seconds() - cpu) * 1e3 / megabytes}
@@ -130,6 +134,22 @@ async def slow_reader(proxy, port):
     return peak - before
 
 
+async def take_turn(name, proxy, port, scale):
+    """Squid now and then drops or stalls a new connection, so a rival gets more tries. The gateway gets one."""
+    for tries_left in [0] if name.startswith("gateway") else [2, 1, 0]:
+        try:
+            found = await small_requests(proxy, port, round(scale * (25 if name == "mitmproxy" else 400)))
+            if name != "gateway_10000_rules":
+                found |= await bulk(proxy, port) | await asyncio.wait_for(
+                    alone(proxy, port, round(scale * 60)), PATIENCE
+                )
+            return found
+        except (ConnectionError, TimeoutError) as error:
+            if not tries_left:
+                raise
+            print(f"  {name} starts its turn again after {error!r}", file=sys.stderr)
+
+
 async def compare(proxies, port, rounds, scale):
     figures = {
         "gateway_slow_reader_growth_mib": await asyncio.wait_for(slow_reader(proxies["gateway"], port), PATIENCE)
@@ -138,11 +158,7 @@ async def compare(proxies, port, rounds, scale):
     for number in range(1, rounds + 1):
         for name, proxy in proxies.items():
             print(f"  round {number} of {rounds}: {name}", file=sys.stderr, flush=True)
-            async with asyncio.timeout(PATIENCE):
-                found = await small_requests(proxy, port, round(scale * (25 if name == "mitmproxy" else 400)))
-                if name != "gateway_10000_rules":
-                    found |= await bulk(proxy, port) | await alone(proxy, port, round(scale * 60))
-            for key, value in found.items():
+            for key, value in (await take_turn(name, proxy, port, scale)).items():
                 samples[f"{name}_{key}"].append(value)
     return figures | {key: median(values) for key, values in samples.items()}
 
@@ -164,5 +180,5 @@ def measure(rounds=5, scale=1.0) -> dict[str, float]:
 
 
 if __name__ == "__main__":
-    figures = measure(rounds=1, scale=0.5) if sys.argv[1:] == ["--quick"] else measure()
+    figures = measure(rounds=3, scale=0.25) if sys.argv[1:] == ["--quick"] else measure()
     print(json.dumps({key: round(value, 3) for key, value in figures.items()}, indent=1))

@@ -102,7 +102,7 @@ def test_a_sandbox_with_many_ready_connections_gets_only_a_few_turns_ahead_of_an
         await asyncio.gather(*[work(noisy) for _ in range(256)], work(quiet))
         return order.index(quiet), len(order)
 
-    assert asyncio.run(main()) == (8, 257)
+    assert asyncio.run(main()) == (32, 257)
 
 
 def test_a_tunnel_counts_towards_the_limit_too(make_rig):
