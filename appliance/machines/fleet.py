@@ -79,8 +79,7 @@ class Fleet:
             self._forget(vm)
 
     def stop_all(self) -> None:
-        for vm_id in list(self._vms):
-            self.stop(vm_id)
+        _for_all(self.stop, list(self._vms))
 
     def find(self, vm_id: str) -> Vm:
         if not (vm := self._vms.get(vm_id)):
@@ -143,9 +142,8 @@ class Fleet:
         """Evicts templates, and forgets ended VMs that nobody came to stop."""
         with contextlib.suppress(Unavailable):  # No guest is installed yet.
             self.snapshots.evict_templates(self.images.guest().name, self.images.digests(), time.time())
-        for vm in list(self._vms.values()):
-            if not vm.machine.alive and vm.ended_at < uptime() - FORGET_ENDED_SECONDS:
-                self.stop(vm.cell.id)
+        ended = [vm for vm in list(self._vms.values()) if not vm.machine.alive]
+        _for_all(self.stop, [vm.cell.id for vm in ended if vm.ended_at < uptime() - FORGET_ENDED_SECONDS])
 
     def _add(self, vm_id: str, shape: Shape, deadline: float, begin: Callable[[Vm], None]) -> Machine:
         with contextlib.ExitStack() as held:
@@ -200,8 +198,19 @@ class Fleet:
 
 
 def clear_all(layout: Layout) -> None:
-    for folder in layout.vms.glob("*"):
-        clear_away(folder)
+    _for_all(lambda name: clear_away(layout.vms / name), sorted(folder.name for folder in layout.vms.glob("*")))
+
+
+def _for_all(end: Callable[[str], None], vm_ids: list[str]) -> None:
+    """One VM that will not go must not keep the others running."""
+    failures = []
+    for vm_id in vm_ids:
+        try:
+            end(vm_id)
+        except (OSError, Problem) as error:
+            failures.append(f"{vm_id}: {error}")
+    if failures:
+        raise Unavailable(f"not every VM could be cleared away: {'; '.join(failures)}")
 
 
 def _usable_uids() -> range:

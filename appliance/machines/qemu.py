@@ -159,7 +159,8 @@ class Qemu:
         ]
         options = [
             ("-name", cell.id),
-            ("-accel", "tcg,tb-size=256"),
+            # With a thread for each vCPU, one can run stale code while the guest's kernel patches itself, and it panics.
+            ("-accel", f"tcg,tb-size=256{',thread=single' if shape.vcpus > 1 else ''}"),
             ("-smp", str(shape.vcpus)),
             ("-m", str(shape.memory_mib)),
             ("-object", f"{memory},id=ram,size={shape.memory_mib}M"),

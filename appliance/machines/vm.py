@@ -178,7 +178,7 @@ class Vm:
 
     def _await_end(self, processes: list[Process]) -> None:
         poller = select.poll()
-        for watched in (self._bell, *processes):
+        for watched in (self._bell, *(process.fileno() for process in processes)):
             poller.register(watched, select.POLLIN)
         because = model.DEADLINE
         while (left := self._due - uptime()) > 0:

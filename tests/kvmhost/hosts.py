@@ -91,7 +91,8 @@ def _run_emulated(command, work, results, output, timeout, memory_mib):
     drives = [f"file={build_root(guest)},readonly=on", "file=disk,cache=unsafe", "file=results"]
     arguments = f"console=ttyS0 quiet panic=-1 reboot=t pci=off mitigations=off init_on_alloc=0 {clock_arguments()}"
     qemu = [find_qemu(), "-nodefaults", "-no-user-config", "-no-reboot", "-display", "none", "-accel", "tcg"]
-    qemu += ["-M", "microvm", "-cpu", CPU, "-smp", "2", "-m", str(memory_mib)]
+    # One CPU: with two, QEMU can run stale code while the kernel patches itself, as it does for each VM, and it panics.
+    qemu += ["-M", "microvm", "-cpu", CPU, "-smp", "1", "-m", str(memory_mib)]
     qemu += ["-kernel", guest.kernel, "-initrd", guest.initramfs, "-append", arguments, "-serial", "file:console"]
     for number, drive in enumerate(drives):
         qemu += ["-drive", f"if=none,format=raw,id=d{number},{drive}", "-device", f"virtio-blk-device,drive=d{number}"]
@@ -109,7 +110,7 @@ def _run_emulated(command, work, results, output, timeout, memory_mib):
             said = "".join(
                 file.read_text(errors="replace")[-3000:] for file in (*work.glob("console"), work / "qemu.log")
             )
-            raise Unavailable(f"the emulated KVM host did not finish within {timeout} s:\n{said}") from None
+            raise Unavailable(f"the emulated KVM host crashed, or did not finish within {timeout} s:\n{said}") from None
     for name, content in left.items():
         (results / name).write_bytes(content)
     return status

@@ -6,6 +6,9 @@ import sys
 
 import pytest
 
+from appliance.errors import Unavailable
+from appliance.layout import Layout
+from appliance.machines import launcher
 from appliance.machines.cell import EGRESS_SOCKET, Cell
 from appliance.machines.processes import Process
 from appliance.machines.vm import clear_away
@@ -76,3 +79,14 @@ def test_clearing_away_spares_bystanders(cell, sleeper, tmp_path):
     stray, visitor, namesake = sleeper(cell.jail, VM_ID), sleeper(cell.jail), sleeper(tmp_path, VM_ID)
     clear_away(cell.folder)
     assert (stray.poll(), visitor.poll(), namesake.poll()) == (-9, None, None)
+
+
+def test_what_cannot_be_cleared_away_keeps_no_other_vm_running(sleeper, tmp_path):
+    layout = Layout(tmp_path / "data")
+    layout.create()
+    (layout.vms / ("a" * 20)).write_text("not a folder")
+    (layout.vms / VM_ID).mkdir()
+    stray = sleeper(layout.vms / VM_ID, VM_ID)
+    with pytest.raises(Unavailable, match="a" * 20):
+        launcher.stop_all(layout)
+    assert stray.poll() == -9 and not (layout.vms / VM_ID).exists()

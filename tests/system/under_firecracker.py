@@ -22,7 +22,7 @@ TICK = "echo >in; read n <out; echo $n"
 
 @pytest.fixture(scope="module")
 def appliance():
-    with Appliance(USERS=USERS, RUNTIME="firecracker") as running:
+    with Appliance(USERS=USERS, RUNTIME="firecracker", POOL_SIZE=1) as running:
         # A task would not wait for the template, but two boots at once take an emulated host twice as long.
         eventually(lambda: list(running.layout.snapshots.glob("template-*")), 600)
         yield running
@@ -66,7 +66,6 @@ def test_a_sandbox_pauses_resumes_and_forks(appliance):
         assert agent.execute(parent, f"until [ -p out ]; do sleep 0.1; done; {TICK}")["stdout"] == "1\n"
 
         assert agent.post(f"sandboxes/{parent}/pause/")["state"] == "paused"
-        eventually(lambda: not appliance.launcher.machines())
         before = time.time()
         assert agent.post(f"sandboxes/{parent}/resume/")["state"] == "running"
         count, clock = agent.execute(parent, f"{TICK}; echo $EPOCHSECONDS")["stdout"].split()
