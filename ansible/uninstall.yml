@@ -35,4 +35,4 @@
         msg: >-
           Fumehood is removed{{ ', with all its data' if purge else
           '. Kept: /var/lib/fumehood, /etc/fumehood, /var/backups/fumehood and their users' }}.
-          Debian's packages stay installed.
+          Debian's packages stay installed. If Fumehood brought nginx, `systemctl unmask nginx` frees it for other use.

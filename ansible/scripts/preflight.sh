@@ -74,10 +74,13 @@ check_mount() {
 }
 
 check_disks() {
+    local kept
     if [[ $installed != "$release" ]]; then
         check_room /opt/fumehood $(($(du -sm "$bundle" | cut -f 1) + 512))
-        check_room $DATA $DATA_NEEDS_MIB
-        [[ -z $installed ]] || check_room /var/backups/fumehood $(($(du -smc $DATA/db $DATA/archive 2>/dev/null | tail -n 1 | cut -f 1) + 64))
+        # A migration may copy the database, and going back unpacks the backup beside what failed.
+        kept=$(du -smc $DATA/db $DATA/archive 2>/dev/null | tail -n 1 | cut -f 1)
+        check_room $DATA $((DATA_NEEDS_MIB + 2 * kept))
+        ((kept == 0)) || check_room /var/backups/fumehood $((kept + 64))
     fi
     check_mount /opt/fumehood noexec
     if [[ $runtime == firecracker ]]; then # Each jail holds its own /dev/kvm and its own Firecracker.
@@ -136,6 +139,7 @@ check_host() {
 {"version": "$version", "release": "$release", "runtime": "$runtime", "installed": "$installed",
  "name": "$name", "port": $port, "web_port": $web_port,
  "running": $(systemctl --quiet is-active fumehood-worker && echo true || echo false),
+ "has_data": $([[ -d $DATA/db ]] && echo true || echo false),
  "ipv6": $([[ -e /proc/net/if_inet6 ]] && echo true || echo false),
  "site_certificate": $([[ -e $SETTINGS/tls/site.crt ]] && echo true || echo false)}
 END

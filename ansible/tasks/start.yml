@@ -1,4 +1,18 @@
 ---
+- name: Migrate the data that an uninstall kept, or leave it as it was
+  ansible.builtin.shell: |
+    set -eu
+    umask 077
+    copy={{ backups }}/db-before-{{ host.release }}-$(date -u +%Y%m%dT%H%M%SZ)
+    mkdir -p {{ backups }}
+    cp -a /var/lib/fumehood/db "$copy"
+    {{ release }}/bin/fumehood init && exit
+    rm -rf /var/lib/fumehood/db
+    cp -a "$copy" /var/lib/fumehood/db
+    exit 1
+  when: host.has_data and host.installed == ''
+  changed_when: true
+
 - name: Create or migrate the data
   ansible.builtin.command: "{{ release }}/bin/fumehood init"
   changed_when: switching
@@ -8,7 +22,7 @@
   when: switching
   changed_when: true
 
-# nginx stays down until a task has run, so going back loses nobody's work.
+# nginx stays down until a task has run, so going back loses no client's work.
 - name: Start the four processes
   ansible.builtin.command: systemctl {{ 'restart' if settings is changed else 'start' }} {{ processes }} # noqa: command-instead-of-module
   changed_when: switching or settings is changed or not host.running
@@ -18,7 +32,7 @@
 
 - name: Take work again
   ansible.builtin.command: "{{ release }}/bin/fumehood drain --lift"
-  when: upgrading
+  when: host.has_data and (switching or not host.running)
   changed_when: true
 
 - name: Run a task in a VM

@@ -45,7 +45,18 @@ def restore(
         for part in parts:
             _hand_over(work / part, owners)
         names = [*parts, *contents.loose_files(layout)]
-        return Restored(description["time"], parts, _swap(work, layout.root, names))
+        aside = _swap(work, layout.root, names)
+        if aside:
+            _keep_unlisted(layout, aside)
+        return Restored(description["time"], parts, aside)
+
+
+def _keep_unlisted(layout: Layout, aside: Path) -> None:
+    """The worker deletes images and paused sandboxes that the restored database does not name. Links keep them."""
+    for folder in (layout.images, layout.snapshots):
+        if folder.exists() and not (aside / folder.name).exists():
+            with suppress(shutil.Error):  # They are on another disk.
+                shutil.copytree(folder, aside / folder.name, symlinks=True, copy_function=os.link)
 
 
 @contextmanager

@@ -89,6 +89,7 @@ def test_replacing_keeps_the_old_data_and_what_the_backup_leaves_out(take, other
     assert files(other.root) == before
     aside = bring_back(other, content, replace=True).set_aside
     assert (rows(other), rows(Layout(aside))) == (["first"], ["second"])
+    assert (aside / "images/big").samefile(other.images / "big")
     assert (other.outputs / "task/out").read_text().startswith("second")
 
 

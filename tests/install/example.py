@@ -65,8 +65,7 @@ def run(host, agent=None):
     assert "OPENAI_API_KEY=" in output
     assert KEY not in output
 
-    events = [json.loads(line) for line in host.run(agent + "fumehood audit --json").splitlines()]
+    events = [json.loads(line) for line in host.run(agent + "fumehood audit --json | tail -n 12").splitlines()]
     events.sort(key=lambda event: event["id"])
     requests = [(event["host"], event["verdict"]) for event in events if event["kind"] == "egress.request"]
     assert requests[-2:] == [("llm.corp.example", "allowed"), ("elsewhere.example", "denied")]
-    return events

@@ -19,7 +19,11 @@ from tests.kvmhost.hosts import CPU
 
 # No Python, so the installer has to bring its own. sshd is for the control node's turn.
 CONTAINER = ("systemd", "systemd-sysv", "dbus", "mount", "openssh-server")
-MACHINE = ("systemd", "systemd-sysv", "dbus", "mount", "udev", "kmod", "python3", "linux-image-cloud-amd64")
+# With those that take minutes to set up under emulation: e2fsprogs rebuilds the initramfs.
+MACHINE = (
+    *("systemd", "systemd-sysv", "dbus", "mount", "udev", "kmod", "linux-image-cloud-amd64"),
+    *("python3", "ca-certificates", "e2fsprogs"),
+)
 PATH = "/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin"
 
 

@@ -36,6 +36,20 @@ class Migration(migrations.Migration):
     dependencies = [("store", "LATEST")]
     operations = [migrations.RunSQL("CREATE TABLE added_later (x integer)")]
 """
+SLOW_BODIES = """
+import http.client, ssl
+trust = ssl.create_default_context(cafile="/etc/fumehood/tls/self-signed-appliance.crt")
+def begin(method, path, length, token="none"):
+    connection = http.client.HTTPSConnection("appliance", context=trust, timeout=45)
+    headers = {"Content-Length": length, "Content-Type": "application/json", "Authorization": f"Bearer {token}"}
+    connection.request(method, path, b"{"[:length], headers)
+    return connection
+held = [begin("POST", "/api/v1/tasks/", 99, open("agent.token").read().strip()) for _ in range(300)]
+print(begin("GET", "/healthz", 0).getresponse().status)
+print(begin("POST", "/api/v1/uploads/", 1 << 30).getresponse().status)
+reply = begin("POST", "/api/v1/tasks/", 1 << 30).getresponse()
+print(reply.status, reply.getheader("Content-Type"))
+"""
 SITE_ADDRESS = example.through_nginx("https://localhost:9443", "ca.crt")
 
 
@@ -47,10 +61,12 @@ def host(host_folder, bundles):
     host.close()
 
 
-def later_bundle(bundles, version, migration):
+def later_bundle(bundles, version, *migrations):
     folder = "appliance/store/migrations"
     latest = max(path.stem for path in (CHECKOUT / folder).glob("0*.py"))
-    files = {f"{folder}/9999_later.py": migration.replace("LATEST", latest)}
+    files = {}
+    for number, migration in enumerate(migrations, 9000):
+        files[f"{folder}/{number}_later.py"], latest = migration.replace("LATEST", latest), f"{number}_later"
     return bundles.build(f"qemu-{version}", "--runtime", "qemu", version=version, files=files)
 
 
@@ -127,6 +143,11 @@ def test_the_console_is_served_with_its_assets(host):
     assert "{" in get(re.search(r'href="(/static/[^"]+\.css[^"]*)"', page)[1])
 
 
+def test_slow_bodies_hold_no_thread_and_uploads_are_streamed(host):
+    host.write({"slow.py": SLOW_BODIES})
+    assert host.run("python3 slow.py").splitlines() == ["200", "401", "413 application/problem+json"]
+
+
 def test_nginx_passes_a_large_upload_and_output_as_it_comes(host):
     host.run("head -c 40M /dev/urandom > large")
     assert host.run(example.through_nginx() + "fumehood run --copy large -- md5sum large") == host.run("md5sum large")
@@ -138,8 +159,8 @@ def test_nginx_passes_a_large_upload_and_output_as_it_comes(host):
 
 
 def test_an_upgrade_does_not_begin_while_work_runs(host, bundles):
-    later_bundle(bundles, "900.0.0", FAILING_MIGRATION)
-    unpack(host, "qemu-900.0.0", "failing")
+    later_bundle(bundles, "900.0.2", WORKING_MIGRATION, FAILING_MIGRATION)
+    unpack(host, "qemu-900.0.2", "failing")
     assert "did not begin" in refused(host, "failing/install.sh --drain-timeout 2")
     host.run("kill -INT $(cat pid)")
     example.run(host)
@@ -152,7 +173,6 @@ def test_an_upgrade_whose_migration_fails_goes_back(host, sandbox):
     assert host.run("fumehood --version").split() == ["fumehood", __version__]
     example.run(host)  # At the old port, with a token that the migration deleted.
     assert sandbox("cat kept") == "still here\n"
-    host.run("rm -r failing")
 
 
 def test_an_upgrade_from_a_control_node(host, bundles, sandbox, tmp_path):
@@ -211,6 +231,8 @@ def test_uninstall_keeps_the_data_unless_told(host):
     assert host.run("find /opt /usr/local/bin /etc/systemd/system -name '*fumehood*'") == ""
     assert host.attempt("grep -E '^(qemu|nginx)' /proc/[0-9]*/comm").output == ""
 
+    # Newer than the kept data, and it deletes every token before it fails.
+    assert "no_such_table" in refused(host, "failing/install.sh")
     host.run("latest/install.sh")  # It remembers the port and the certificate, too.
     example.run(host, SITE_ADDRESS)
 

@@ -18,6 +18,8 @@ def host(host_folder, bundles):
 
 def test_install(host):
     assert host.run("ls /sys/class/net").split() == ["lo"]
+    # A VM inside an emulated machine is slow, and spare ones would take half of its time.
+    host.run("mkdir /etc/fumehood; printf 'FUMEHOOD_%s\\n' POOL_SIZE=0 BOOT_SECONDS=800 > /etc/fumehood/local.env")
     assert "ran a task with firecracker" in host.run("tar -xf /dev/vdb; fumehood-*/install.sh")
     example.configure(host)
     example.run(host)

@@ -13,6 +13,8 @@ from appliance.cli.host import local_layout, setup_django
 from appliance.errors import Invalid, Problem, Unavailable
 from appliance.layout import Layout, Owners
 
+BROKEN_CHAIN = 3
+
 Data = Annotated[Path | None, typer.Option(help="The data folder, if not this host's appliance.")]
 PassphraseFile = Annotated[Path | None, typer.Option(help="Read the passphrase from this file, instead of asking.")]
 
@@ -70,23 +72,32 @@ def restore(
     if restored.set_aside:
         print(f"What it replaced is in {restored.set_aside}; delete that when you no longer need it.")
     _settle(layout)
-    _record(layout, "backup.restored", file=str(file), taken=restored.time)
+    from appliance.audit import verification
+
+    whole = verification.verify().ok
+    _record(layout, "backup.restored", file=str(file), taken=restored.time, set_aside=str(restored.set_aside or ""))
+    if not whole:
+        print("fumehood: the audit chain in this backup is broken; see `fumehood audit verify`", file=sys.stderr)
+        raise typer.Exit(BROKEN_CHAIN)
+    print("The audit chain verifies.")
 
 
 def _settle(layout: Layout) -> None:
-    """Migrates what an older version wrote, and checks the chain."""
+    """Migrates what an older version wrote, and makes it fit to start."""
     init = [sys.executable, "-P", "-m", "appliance.cli", "init"]
     if subprocess.run(init, env=os.environ | {"FUMEHOOD_DATA": str(layout.root)}, check=False).returncode:
-        raise Unavailable("the data is in place, but not ready; mend the cause above, and run `fumehood init`")
+        raise Unavailable("the data is in place, but not ready to start; mend the cause above, and restore again")
     setup_django(layout)
-    from appliance.audit import verification
+    from appliance.sandboxes import transitions
+    from appliance.sandboxes.models import Sandbox
+    from appliance.sandboxes.states import UNFINISHED, State
     from appliance.store.models import Setting
 
     Setting.write("draining", False)  # An upgrade takes its backup while drained.
-    if verification.verify().ok:
-        print("The audit chain verifies.")
-    else:
-        print("fumehood: the audit chain in this backup is broken; see `fumehood audit verify`", file=sys.stderr)
+    # What was waiting when the backup was taken has probably run since, and must not run twice.
+    for work in list(Sandbox.objects.filter(state__in=UNFINISHED)):
+        if work.is_task or not work.started_at:
+            transitions.end(work.id, State.ERROR, "the appliance was restored from a backup")
 
 
 def _record(layout: Layout, kind: str, **detail: object) -> None:
