@@ -6,7 +6,7 @@ import sys
 from pathlib import Path
 
 from appliance import environment
-from appliance.cli.host import setup_django
+from appliance.cli.host import as_root, setup_django
 from appliance.errors import Conflict, Unavailable
 from appliance.images import build_guest, install_guest
 from appliance.layout import Layout, Owners
@@ -16,26 +16,26 @@ def initialise(layout: Layout) -> None:
     owners = Owners.configured()
     guest = build_guest(lambda line: print(line, file=sys.stderr))
     layout.create(owners)
-    # SQLite gives its journals the mode of the database, and all three users write them.
-    for path in (layout.database, layout.queue, Path(f"{layout.database}.lock")):
-        path.touch()
-        path.chmod(0o660)
     if not layout.session_key.exists():
         write_whole(layout.session_key, secrets.token_urlsafe(50), owner=owners.web if owners else -1)
-    base_digest = install_guest(layout, guest)
+    base_digest, base_size = install_guest(layout, guest), guest.base_image.stat().st_size
+    write_whole(layout.url, f"http://127.0.0.1:{port()}\n", 0o644)
+
     setup_django(layout)
+    # SQLite would make these 0640 and give its journals the same mode, but all three users write them.
+    for path in (layout.database, layout.queue, Path(f"{layout.database}.lock")):
+        os.close(os.open(path, os.O_RDONLY | os.O_CREAT | os.O_NOFOLLOW, 0o660))
 
     from django.db import DatabaseError, connection
 
     try:
         _migrate(layout)
-        _register_base(base_digest, guest.base_image.stat().st_size)
+        _register_base(base_digest, base_size)
         _create_admin(layout)
     except DatabaseError as error:
         raise Unavailable(f"cannot write the database {layout.database}: {error}") from None
     finally:
         connection.close()
-    write_whole(layout.url, f"http://127.0.0.1:{port()}\n", 0o644)
 
 
 def port() -> int:
@@ -88,5 +88,6 @@ def _create_admin(layout: Layout) -> None:
 
     with transaction.atomic():
         if created := ensure_admin():
-            write_whole(layout.admin_password, created[0] + "\n")
-            write_whole(layout.admin_token, created[1] + "\n")
+            with as_root():
+                write_whole(layout.admin_password, created[0] + "\n")
+                write_whole(layout.admin_token, created[1] + "\n")

@@ -97,17 +97,19 @@ def main() -> None:
     bells.listen("gateway")
     gateway.run()
     stopping.set()
+    bells.ring("checkpoint", "gateway")
     signing.join(5)
 
 
 def _sign(signer: Signer, stopping: threading.Event) -> None:
-    """Sign the head of the chain every few seconds, and once more at the end."""
-    while True:
-        last = stopping.is_set()
-        try:
-            signer.tick()
-        except Exception as error:
-            log.error("no checkpoint could be signed: %s", error)
-        if last:
-            return
-        stopping.wait(CHECKPOINT_SECONDS)
+    """Sign the head of the chain every few seconds, when an export asks, and once more at the end."""
+    with bells.watching("checkpoint") as wait:
+        while True:
+            last = stopping.is_set()
+            try:
+                signer.tick()
+            except Exception as error:
+                log.error("no checkpoint could be signed: %s", error)
+            if last:
+                return
+            wait(CHECKPOINT_SECONDS)

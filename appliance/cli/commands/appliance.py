@@ -46,8 +46,6 @@ def init(data: Data = None) -> None:
 def serve(process: Process) -> None:
     """Run one of the four processes, as a service manager does."""
     layout = Layout.configured()
-    if not layout.database.parent.is_dir():
-        raise Unavailable(f"{layout.root} is not a data folder yet; run `fumehood init` first")
     most_files = resource.getrlimit(resource.RLIMIT_NOFILE)[1]
     resource.setrlimit(resource.RLIMIT_NOFILE, (most_files, most_files))
     resource.setrlimit(resource.RLIMIT_CORE, (0, 0))  # A core file could hold secrets.

@@ -47,7 +47,7 @@ class DatabaseWrapper(base.DatabaseWrapper):
 
 def _take_turn(path: str, patience: float) -> int:
     try:
-        lock = os.open(path, os.O_RDONLY | os.O_CREAT, 0o660)
+        lock = os.open(path, os.O_RDONLY | os.O_CREAT | os.O_NOFOLLOW, 0o660)
     except OSError as error:
         raise OperationalError(f"cannot open {path}: {error.strerror}") from error
     try:
