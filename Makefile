@@ -35,7 +35,7 @@ quick: setup-tests
 test: setup-tests lint
 	$(BIN)/pytest -q -n 2 --dist loadfile -m "not install" $(ARGS)
 
-soak: setup
+soak: setup-tests
 	$(BIN)/python -m tests.soak $(ARGS)
 
 fuzz: setup

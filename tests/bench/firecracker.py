@@ -1,0 +1,19 @@
+"""The start ratios again on jailed Firecracker: in the emulated KVM host, or directly where KVM is usable."""
+
+import json
+import tempfile
+from pathlib import Path
+
+from tests.kvmhost import hosts
+
+SCRIPT = 'FUMEHOOD_RUNTIME=firecracker python -m tests.bench.start --only starts --samples 7 --to "$RESULTS/start.json"'
+
+
+def measure():
+    if why := hosts.obstacle():
+        print(why)
+        return {}
+    with tempfile.TemporaryDirectory() as folder:
+        assert hosts.run(["sh", "-c", SCRIPT], Path(folder), memory_mib=4096) == 0
+        figures = json.loads(Path(folder, "start.json").read_text())
+    return {f"firecracker_{name}": value for name, value in figures.items()}

@@ -1,0 +1,69 @@
+"""`make soak`: load and faults, bounded and seeded. Name scenarios to run only those."""
+
+import argparse
+import os
+import subprocess
+import sys
+import tempfile
+import time
+from pathlib import Path
+
+from tests.soak import scenarios
+from tests.soak.rig import Rig
+from tests.system.appliance import Appliance
+
+# The share of --tasks that each gets.
+SHARES = {
+    "calm": 1,
+    "survival": 0,
+    "random_kills": 1,
+    "kills_at_each_step": 0,
+    "power_cut": 0.1,
+    "held_lock": 0.04,
+    "stepped_clock": 0.02,
+    "full_disk": 0.04,
+}
+MOUNTING = 'mount -t tmpfs -o size=3g none "$1" && shift && exec "$@"'
+
+
+def main():
+    parser = argparse.ArgumentParser(prog="make soak")
+    parser.add_argument("names", nargs="*", metavar="SCENARIO", help=", ".join(SHARES))
+    parser.add_argument("--tasks", type=int, default=500)
+    parser.add_argument("--agents", type=int, default=10)
+    parser.add_argument("--seed", type=int, default=1)
+    parser.add_argument("--small-disk", type=Path, help=argparse.SUPPRESS)
+    options = parser.parse_args()
+    if unknown := set(options.names) - set(SHARES):
+        parser.error(f"no such scenario: {', '.join(unknown)}")
+    for name in options.names or SHARES:
+        if name == "full_disk" and not options.small_disk:
+            on_a_small_disk(options)
+        else:
+            run(name, options)
+
+
+def on_a_small_disk(options):
+    """This program again, with a small file system in a mount namespace of its own."""
+    again = [sys.executable, "-m", "tests.soak", "full_disk"]
+    again += [f"--{name}={getattr(options, name)}" for name in ("tasks", "agents", "seed")]
+    with tempfile.TemporaryDirectory() as folder:
+        unshare = ["unshare", "--mount", "sh", "-c", MOUNTING, "sh", folder]
+        if os.geteuid():  # Root just long enough to mount.
+            unshare.insert(1, "--map-root-user")
+            unshare += ["unshare", f"--map-user={os.geteuid()}", f"--map-group={os.getegid()}"]
+        subprocess.run([*unshare, *again, "--small-disk", folder], check=True)
+
+
+def run(name, options):
+    root = options.small_disk and options.small_disk / "data"
+    appliance = Appliance(root=root, POOL_SIZE=2, DATABASE_WAIT=4 if name == "held_lock" else 10)
+    with scenarios.faked_clock(appliance) if name == "stepped_clock" else appliance:
+        rig, began = Rig(appliance, options.seed, options.agents), time.monotonic()
+        with rig.service:
+            outcome = getattr(scenarios, name)(rig, max(round(options.tasks * SHARES[name]), 2))
+            print(f"{name}: {outcome} ({time.monotonic() - began:.0f} s)")
+            print(f"  descriptors and MiB: {rig.first_footprint} -> {rig.footprint()}", flush=True)
+
+
+main()

@@ -1,0 +1,36 @@
+"""The short form of `make soak`."""
+
+import subprocess
+import sys
+
+import pytest
+
+from tests.soak import scenarios
+from tests.soak.rig import Rig
+from tests.system.appliance import Appliance
+
+pytestmark = pytest.mark.vm
+
+
+@pytest.fixture(scope="module")
+def rig():
+    with scenarios.faked_clock(Appliance(POOL_SIZE=1, DATABASE_WAIT=4)) as appliance:
+        rig = Rig(appliance, seed=1, agents=3)
+        with rig.service:
+            yield rig
+
+
+@pytest.mark.parametrize(
+    ("name", "tasks"),
+    [("calm", 12), ("survival", 0), ("random_kills", 9), ("power_cut", 6), ("held_lock", 2), ("stepped_clock", 1)],
+)
+def test_scenario(rig, name, tasks):
+    getattr(scenarios, name)(rig, tasks)
+
+
+def test_the_worker_is_killed_at_each_step(rig):
+    scenarios.kills_at_each_step(rig, 0, ["worker"])
+
+
+def test_a_full_disk():
+    subprocess.run([sys.executable, "-m", "tests.soak", "full_disk", "--tasks=50", "--agents=1"], check=True)
