@@ -33,7 +33,7 @@ quick: setup-tests
 	$(BIN)/pytest -q -n 2 -m "not (vm or firecracker or browser or slow or install)" $(ARGS)
 
 test: setup-tests lint
-	$(BIN)/pytest -q -n 2 --dist loadfile -m "not install" $(ARGS)
+	$(BIN)/pytest -q -n 2 --dist loadfile --no-loadscope-reorder -m "not install" $(ARGS)
 
 soak: setup-tests
 	$(BIN)/python -m tests.soak $(ARGS)

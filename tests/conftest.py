@@ -1,1 +1,16 @@
+import pytest
+
 pytest_plugins = ["tests.accounts", "tests.system.fixtures"]
+
+
+@pytest.hookimpl(trylast=True)
+def pytest_collection_modifyitems(items):
+    """Files with the longest tests go first, so that the two test processes end at about the same time."""
+
+    def weight(item):
+        return 2 * bool(item.get_closest_marker("firecracker")) + bool(item.get_closest_marker("vm"))
+
+    heaviest = {}
+    for item in items:
+        heaviest[item.path] = max(heaviest.get(item.path, 0), weight(item))
+    items.sort(key=lambda item: -heaviest[item.path])

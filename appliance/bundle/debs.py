@@ -93,5 +93,5 @@ class Archive:
         key = fingerprint(*(file.name for file in files))
         usr = cached("bundle-python", key, unpack, self.progress) / "root" / "usr"
         libraries = usr / "lib" / "x86_64-linux-gnu"
-        loader = [libraries / "ld-linux-x86-64.so.2", "--library-path", libraries]
+        loader: list[Path | str] = [libraries / "ld-linux-x86-64.so.2", "--library-path", libraries]
         return [*map(os.fspath, loader), str(usr / "bin" / "python3"), "-I", "-S"]

@@ -114,7 +114,7 @@ def summary(sandbox: Sandbox) -> dict[str, Any]:
 
 def shortened(command: list[str], most: int = 4096) -> list[str]:
     """A command line cut to a size that an event can hold."""
-    kept = []
+    kept: list[str] = []
     for argument in command:
         if len(argument) >= most:
             return [*kept, argument[:most] + "…"]

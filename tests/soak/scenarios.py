@@ -179,7 +179,8 @@ def held_lock(rig, tasks):
         connection.execute("BEGIN IMMEDIATE")
         check()
         connection.execute("COMMIT")
-    assert states(done := rig.check(names)) == {"succeeded": tasks}
+    done = rig.check(names)
+    assert states(done) == {"succeeded": tasks}
     return str(states(done))
 
 
