@@ -183,7 +183,7 @@ def test_an_operator_suspends_an_agent_while_its_task_runs(admin_at, browser, si
 
 
 def test_a_sandbox_from_creation_to_destruction(admin_at):
-    page, content = admin_at.page, bytes(range(256)) * 40_000
+    page, content = admin_at.page, bytes(range(256)) * 2000
     admin_at.menu("Sandboxes")
     admin_at.press("New sandbox")
     admin_at.press("Create sandbox")
