@@ -1,4 +1,4 @@
-"""The product's runtime: Firecracker, always under its jailer. It uses only what 1.12 and 1.16 both have."""
+"""The product's runtime: Firecracker, always under its jailer."""
 
 import http.client
 import json

@@ -159,7 +159,7 @@ class Qemu:
         ]
         options = [
             ("-name", cell.id),
-            # With a thread for each vCPU, one can run stale code while the guest's kernel patches itself, and it panics.
+            # With a thread each, a vCPU can run stale code while the guest's kernel patches itself, and it panics.
             ("-accel", f"tcg,tb-size=256{',thread=single' if shape.vcpus > 1 else ''}"),
             ("-smp", str(shape.vcpus)),
             ("-m", str(shape.memory_mib)),

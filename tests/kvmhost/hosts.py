@@ -3,6 +3,7 @@
 import compileall
 import os
 import platform
+import re
 import shlex
 import shutil
 import stat
@@ -26,6 +27,7 @@ CARRIED = ("appliance", "webui", "rootfs", "tests", "examples", "pyproject.toml"
 # QEMU emulates AMD's virtualisation. In a family that Linux does not know, the nested guests skip the costliest of
 # their defences against speculation. AVX must stay on: without it, a nested guest dies at its first signal.
 CPU = "EPYC,check=off,+svm,+npt,family=32"
+NO_AVX = "GLIBC_TUNABLES=glibc.cpu.hwcaps=-AVX2,-AVX_Fast_Unaligned_Load"  # QEMU emulates it slowly.
 
 
 def is_direct():
@@ -45,10 +47,13 @@ def obstacle():
     )
 
 
-def run(command, results, output=None, timeout=1800, memory_mib=3072):
+def run(command, results, output=None, timeout=1800, memory_mib=3072, slow_clock=1):
     """Returns the command's exit code. It finds `python` on its PATH, and a folder for its files in $RESULTS.
 
     Those files end up in the folder `results`. What it prints goes to the open file `output`, else to our stdout.
+
+    An emulated host's clock runs `slow_clock` times slower than ours. Timer ticks and polling then leave its CPU to the
+    work, and timeouts meant for real hardware hold. Leave it at 1 to measure anything.
     """
     if why := obstacle():
         raise Unavailable(why)
@@ -58,7 +63,7 @@ def run(command, results, output=None, timeout=1800, memory_mib=3072):
     ) as name:
         if is_direct():
             return _run_here(command, Path(name), results, output, timeout)
-        return _run_emulated(command, Path(name), results, output, timeout, memory_mib)
+        return _run_emulated(command, Path(name), results, output, timeout, memory_mib, slow_clock)
 
 
 def _run_here(command, work, results, output, timeout):
@@ -83,13 +88,15 @@ def _run_here(command, work, results, output, timeout):
     return subprocess.run(wrapped, cwd=CHECKOUT, env=os.environ | variables, timeout=timeout, **streams).returncode
 
 
-def _run_emulated(command, work, results, output, timeout, memory_mib):
+def _run_emulated(command, work, results, output, timeout, memory_mib, slow_clock):
     guest = build_guest()
-    _make_disk(work, guest, f"export {INSIDE}=emulated\nexec {shlex.join(map(str, command))}\n")
+    _make_disk(work, guest, f"export {INSIDE}=emulated {NO_AVX}\nexec {shlex.join(map(str, command))}\n")
     with open(work / "results", "wb") as file:
         file.truncate(256 << 20)
     drives = [f"file={build_root(guest)},readonly=on", "file=disk,cache=unsafe", "file=results"]
-    arguments = f"console=ttyS0 quiet panic=-1 reboot=t pci=off mitigations=off init_on_alloc=0 {clock_arguments()}"
+    clock = re.sub(r"(?<=khz=)\d+", lambda rate: str(int(rate[0]) * slow_clock), clock_arguments())
+    # Without random addresses, QEMU can reuse for one process the code that it translated for another.
+    arguments = f"console=ttyS0 quiet panic=-1 reboot=t pci=off mitigations=off init_on_alloc=0 norandmaps {clock}"
     qemu = [find_qemu(), "-nodefaults", "-no-user-config", "-no-reboot", "-display", "none", "-accel", "tcg"]
     # One CPU: with two, QEMU can run stale code while the kernel patches itself, as it does for each VM, and it panics.
     qemu += ["-M", "microvm", "-cpu", CPU, "-smp", "1", "-m", str(memory_mib)]

@@ -25,7 +25,7 @@ class Suite:
         script = f'exec {shlex.join([*PYTEST, self.path])} -v --junitxml "$RESULTS/report.xml"'
         with open(folder / "output", "wb") as output:
             try:
-                hosts.run(["sh", "-c", script], folder, output, timeout=1200)
+                hosts.run(["sh", "-c", script], folder, output, timeout=1400, slow_clock=4)
             finally:
                 print((folder / "output").read_text(errors="replace"))
         return Report(ElementTree.parse(folder / "report.xml"))

@@ -16,7 +16,7 @@ from appliance.machines.templates import build_template
 from tests.kvmhost import inside
 
 PATIENCE = 300
-PAUSE = 0.25 if inside() else 0.02  # In an emulated host, eager polling starves what it waits for.
+PAUSE = 0.1 if inside() else 0.02  # In an emulated host, eager polling starves what it waits for.
 
 
 def new_id():

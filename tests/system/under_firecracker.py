@@ -9,8 +9,9 @@ from pathlib import Path
 import pytest
 
 from appliance.machines import cgroups
+from appliance.machines.templates import build_template
 from tests.kvmhost.root import USERS
-from tests.machines.launchers import eventually
+from tests.machines.launchers import RunningLauncher, eventually, new_id
 from tests.system.appliance import Appliance
 from tests.system.example import run_example
 from tests.system.service import Service
@@ -22,10 +23,12 @@ TICK = "echo >in; read n <out; echo $n"
 
 @pytest.fixture(scope="module")
 def appliance():
-    with Appliance(USERS=USERS, RUNTIME="firecracker", POOL_SIZE=1) as running:
-        # A task would not wait for the template, but two boots at once take an emulated host twice as long.
-        eventually(lambda: list(running.layout.snapshots.glob("template-*")), 600)
-        yield running
+    appliance = Appliance(USERS=USERS, RUNTIME="firecracker")
+    # Else the first task would boot cold beside the template's own boot, which takes an emulated host twice as long.
+    with RunningLauncher(appliance.layout.root, "firecracker") as launcher:
+        build_template(launcher, new_id(), launcher.shape)
+    with appliance:
+        yield appliance
 
 
 def uid_of(part):
@@ -66,6 +69,7 @@ def test_a_sandbox_pauses_resumes_and_forks(appliance):
         assert agent.execute(parent, f"until [ -p out ]; do sleep 0.1; done; {TICK}")["stdout"] == "1\n"
 
         assert agent.post(f"sandboxes/{parent}/pause/")["state"] == "paused"
+        eventually(lambda: not appliance.launcher.machines())
         before = time.time()
         assert agent.post(f"sandboxes/{parent}/resume/")["state"] == "running"
         count, clock = agent.execute(parent, f"{TICK}; echo $EPOCHSECONDS")["stdout"].split()
