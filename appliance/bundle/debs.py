@@ -1,6 +1,5 @@
 """Fetches Debian 13's packages with this machine's apt, in a folder of its own, and unpacks a Python from them."""
 
-import os
 import shutil
 import subprocess
 from collections.abc import Sequence
@@ -93,5 +92,5 @@ class Archive:
         key = fingerprint(*(file.name for file in files))
         usr = cached("bundle-python", key, unpack, self.progress) / "root" / "usr"
         libraries = usr / "lib" / "x86_64-linux-gnu"
-        loader: list[Path | str] = [libraries / "ld-linux-x86-64.so.2", "--library-path", libraries]
-        return [*map(os.fspath, loader), str(usr / "bin" / "python3"), "-I", "-S"]
+        loader = [libraries / "ld-linux-x86-64.so.2", "--library-path", libraries]
+        return [*map(str, loader), str(usr / "bin" / "python3"), "-I", "-S"]
