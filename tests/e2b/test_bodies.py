@@ -41,11 +41,11 @@ def test_a_broken_multipart_body_is_invalid(body):
 
 
 def test_gzip_inflates_in_small_pieces():
-    pieces = list(bodies.gunzipped(cut(gzip.compress(bytes(5 << 20)) + gzip.compress(b"end"), 4000)))
+    pieces = list(bodies.gunzipped(cut(gzip.compress(bytes(5 << 20)) + gzip.compress(b"end", mtime=0), 4000)))
     assert b"".join(pieces) == bytes(5 << 20) + b"end" and max(map(len, pieces)) <= 1 << 18
 
 
-@pytest.mark.parametrize("body", [b"", b"plain text", gzip.compress(b"content")[:-3]])
+@pytest.mark.parametrize("body", [b"", b"plain text", gzip.compress(b"content", mtime=0)[:-3]])
 def test_a_broken_gzip_body_is_invalid(body):
     with pytest.raises(Invalid, match="gzip"):
         list(bodies.gunzipped([body]))
