@@ -1,8 +1,11 @@
 """The errors that a person or a program is meant to read, whichever door they came by."""
 
 import difflib
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass
+from typing import TypeVar
+
+T = TypeVar("T")
 
 
 @dataclass(frozen=True)
@@ -59,6 +62,17 @@ class TooMany(Problem):
 
 class Unavailable(Problem):
     status, code = 503, "unavailable"
+
+
+def parse_each(parse: Callable[[str], T], texts: Iterable[str], field: str, faults: list[Fault]) -> list[T]:
+    """What `parse` makes of each text. One that it refuses is left out, and added to `faults` at `field[N]`."""
+    parsed = []
+    for position, text in enumerate(texts):
+        try:
+            parsed.append(parse(text))
+        except Invalid as error:
+            faults.append(Fault(str(error), f"{field}[{position}]"))
+    return parsed
 
 
 def nearest(name: str, known: Iterable[str]) -> str:

@@ -6,7 +6,7 @@ from typing import Any
 from urllib.parse import urlsplit
 
 from appliance import schemas
-from appliance.errors import Fault, Invalid
+from appliance.errors import Fault, Invalid, parse_each
 from appliance.policy import parse_rule
 from appliance.store.models import Setting
 
@@ -51,11 +51,8 @@ def normalised(mirrors: Mirrors) -> dict[str, Any]:
             entry["url"] = _url(mirror["url"].strip())
         except Invalid as error:
             faults.append(Fault(str(error), f"{kind}.url"))
-        for position, text in enumerate(mirror.get("allow", ())):
-            try:
-                entry.setdefault("allow", []).append(_reading(text))
-            except Invalid as error:
-                faults.append(Fault(str(error), f"{kind}.allow[{position}]"))
+        if more := parse_each(_reading, mirror.get("allow", ()), f"{kind}.allow", faults):
+            entry["allow"] = more
     if faults:
         raise Invalid(faults=faults)
     return clean

@@ -1,6 +1,7 @@
 """Creates, changes and deletes profiles."""
 
 from collections.abc import Iterator, Mapping
+from functools import partial
 from graphlib import CycleError, TopologicalSorter
 from typing import Any
 
@@ -10,7 +11,7 @@ from appliance.access.callers import Caller, guarded, service
 from appliance.access.changes import Change
 from appliance.egress import grants
 from appliance.egress.models import BUILT_IN_PROFILES, Profile
-from appliance.errors import Conflict, Fault, Forbidden, Invalid, NotFound
+from appliance.errors import Conflict, Fault, Forbidden, Invalid, NotFound, parse_each
 from appliance.policy.rules import METHODS
 
 _RULES = schemas.array(schemas.STRING, policy.MAX_RULES)
@@ -49,17 +50,15 @@ def draft(name: str, document: dict[str, Any]) -> Profile:
     schemas.validate(document, SCHEMA)
     profile = Profile(name=name, **document)
     profile.include = list(dict.fromkeys(profile.include))
-    faults = []
+    faults: list[Fault] = []
     for field in grants.LISTS:
-        entries = []
-        for position, text in enumerate(getattr(profile, field)):
-            try:
-                entries.append(str(policy.parse_network(text)) if field == "networks" else rule_text(text, field))
-            except Invalid as error:
-                faults.append(Fault(str(error), f"{field}[{position}]"))
-        setattr(profile, field, entries)
+        setattr(profile, field, parse_each(partial(_entry_text, field), getattr(profile, field), field, faults))
     changes.refuse(faults)
     return profile
+
+
+def _entry_text(field: str, text: str) -> str:
+    return str(policy.parse_network(text)) if field == "networks" else rule_text(text, field)
 
 
 def rule_text(text: str, purpose: Any) -> str:

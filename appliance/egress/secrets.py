@@ -13,7 +13,7 @@ from appliance.access.callers import Caller, guarded, service
 from appliance.access.changes import Change
 from appliance.egress import mirrors, profiles
 from appliance.egress.models import Secret
-from appliance.errors import Fault, Invalid, Unavailable
+from appliance.errors import Fault, Unavailable, parse_each
 from appliance.gateway import sealing
 from appliance.store import generation
 
@@ -106,11 +106,7 @@ def uses(kind: str, name: str) -> Iterator[str]:
 
 
 def _binding(name: str, document: dict[str, Any]) -> policy.Binding:
-    faults = []
-    for position, text in enumerate(document["send_to"]):
-        try:
-            profiles.rule_text(text, "send_to")
-        except Invalid as error:
-            faults.append(Fault(str(error), f"send_to[{position}]"))
+    faults: list[Fault] = []
+    parse_each(lambda text: profiles.rule_text(text, "send_to"), document["send_to"], "send_to", faults)
     changes.refuse(faults)
     return policy.bind(name, document.get("auth", "bearer"), document["send_to"])

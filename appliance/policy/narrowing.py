@@ -3,7 +3,7 @@
 from collections.abc import Iterable
 from dataclasses import dataclass
 
-from appliance.errors import Fault, Invalid
+from appliance.errors import Fault, Invalid, parse_each
 from appliance.policy.addresses import Network, touches, within
 from appliance.policy.hosts import is_address, patterns, quoted
 from appliance.policy.profiles import parse_network
@@ -56,20 +56,22 @@ def parse_narrowing(allow: Iterable[str] = (), deny: Iterable[str] = (), deny_al
 def _places(entries: list[str], field: str) -> Places:
     if len(entries) > MAX_ENTRIES:
         raise Invalid(f"{field} has at most {MAX_ENTRIES:,} entries", field=field)
-    hosts, networks, faults = set(), [], []
-    for position, entry in enumerate(entries):
-        try:
-            if "://" in entry:
-                raise Invalid(f"{quoted(entry)} is a URL; give a host name, an address or a range")
-            host = "" if "/" in entry else parse_host_pattern(entry.strip())
-            if host and not is_address(host):
-                hosts.add(host)
-            elif str(network := parse_network(host or entry)) == "0.0.0.0/0":
-                hosts.add("*")  # Clients use this range to mean all traffic, IPv6 included.
-            else:
-                networks.append(network)
-        except Invalid as error:
-            faults.append(Fault(str(error), f"{field}[{position}]"))
+    faults: list[Fault] = []
+    places = parse_each(_place, entries, field, faults)
     if faults:
         raise Invalid(faults=faults)
-    return Places(frozenset(hosts), tuple(networks))
+    return Places(
+        frozenset(place for place in places if isinstance(place, str)),
+        tuple(place for place in places if not isinstance(place, str)),
+    )
+
+
+def _place(entry: str) -> str | Network:
+    """A host pattern, or a range."""
+    if "://" in entry:
+        raise Invalid(f"{quoted(entry)} is a URL; give a host name, an address or a range")
+    host = "" if "/" in entry else parse_host_pattern(entry.strip())
+    if host and not is_address(host):
+        return host
+    network = parse_network(host or entry)
+    return "*" if str(network) == "0.0.0.0/0" else network  # Clients use this range to mean all traffic, IPv6 included.

@@ -3,8 +3,9 @@
 import ipaddress
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
+from functools import partial
 
-from appliance.errors import Fault, Invalid
+from appliance.errors import Fault, Invalid, parse_each
 from appliance.policy.addresses import Network
 from appliance.policy.hosts import DEFAULT_PORTS, patterns, quoted
 from appliance.policy.index import RuleSet
@@ -40,19 +41,11 @@ def compile_profile(
             f"a profile has at most {MAX_RULES:,} rules, with those it includes, not {total:,}", field="allow"
         )
     faults: list[Fault] = []
-    rules: dict[Purpose, list[Rule]] = {purpose: [] for purpose in texts}
-    for purpose, listed in texts.items():
-        for position, text in enumerate(listed):
-            try:
-                rules[purpose].append(parse_rule(text, purpose))
-            except Invalid as error:
-                faults.append(Fault(str(error), f"{purpose}[{position}]"))
-    ranges = []
-    for position, text in enumerate(networks):
-        try:
-            ranges.append(parse_network(text))
-        except Invalid as error:
-            faults.append(Fault(str(error), f"networks[{position}]"))
+    rules = {
+        purpose: parse_each(partial(parse_rule, purpose=purpose), listed, purpose, faults)
+        for purpose, listed in texts.items()
+    }
+    ranges = parse_each(parse_network, networks, "networks", faults)
     if faults := faults or list(_conflicts(rules["allow"], rules["deny"])):
         raise Invalid(faults=faults)
     return Profile(

@@ -5,7 +5,7 @@ import re
 from collections.abc import Iterable
 from dataclasses import dataclass
 
-from appliance.errors import Fault, Invalid, nearest
+from appliance.errors import Fault, Invalid, nearest, parse_each
 from appliance.policy.hosts import patterns, quoted
 from appliance.policy.index import RuleSet
 from appliance.policy.rules import parse_rule
@@ -83,18 +83,14 @@ def parse_auth(text: str) -> Auth:
 
 def bind(name: str, auth: str, send_to: Iterable[str]) -> Binding:
     """Raises Invalid with faults whose fields are `auth`, `send_to` or like `send_to[0]`."""
-    faults, rules, texts = [], [], list(send_to)
+    faults, texts = [], list(send_to)
     try:
         parsed = parse_auth(auth)
     except Invalid as error:
         faults.append(Fault(str(error), "auth"))
     if not texts:
         faults.append(Fault("a secret needs at least one place to be sent to", "send_to"))
-    for position, text in enumerate(texts):
-        try:
-            rules.append(parse_rule(text, "send_to"))
-        except Invalid as error:
-            faults.append(Fault(str(error), f"send_to[{position}]"))
+    rules = parse_each(lambda text: parse_rule(text, "send_to"), texts, "send_to", faults)
     if faults:
         raise Invalid(faults=faults)
     return Binding(name, parsed, RuleSet(rules))
