@@ -1,17 +1,16 @@
 """Finds events. Every query runs along one index in the order of ids, so that a page costs the same at any size."""
 
 from collections.abc import Iterator, Mapping
-from contextlib import suppress
 from dataclasses import dataclass, fields
 from datetime import datetime
 from typing import Any
 
-import idna
 from django.db.models import Max, Min, Q, QuerySet
 
 from appliance.audit import form, tallies, times, verification
 from appliance.audit.models import EGRESS_KINDS, INDEXED, Event, Span
 from appliance.errors import Invalid, nearest
+from appliance.policy import normalise_host
 
 VERDICTS = ("allowed", "denied")
 LARGEST_ID = 2**63 - 1
@@ -71,10 +70,11 @@ def _host(text: str) -> str:
     """As the gateway records it. What cannot be a host is looked for as it is, since a guest may have asked for it."""
     if "*" in text or "/" in text:
         raise Invalid(f'host takes one name or address, such as git.corp.example, not "{text}"', field="host")
-    text = text.lower().removesuffix(".").strip("[]")
-    with suppress(UnicodeError):
-        return text if text.isascii() else idna.encode(text, uts46=True).decode()
-    return text
+    text = text.strip("[]")
+    try:
+        return normalise_host(text)
+    except Invalid:
+        return text.lower().removesuffix(".")
 
 
 @dataclass(frozen=True)

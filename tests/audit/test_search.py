@@ -62,6 +62,20 @@ def test_filters(trail, given, found):
     assert [event.id for event in search.events(Filters.parse(given), Page())] == found
 
 
+@pytest.mark.parametrize(
+    ("typed", "recorded"),
+    [
+        ("[FD00:0:0::05]", "fd00::5"),
+        ("::ffff:10.20.0.5", "10.20.0.5"),
+        ("my_app.Bücher.example", "my_app.xn--bcher-kva.example"),
+        ("0x7f.1", "0x7f.1"),
+    ],
+)
+def test_a_host_is_found_in_any_spelling(typed, recorded):
+    ids = chain.append([denial(recorded), denial()])
+    assert search.ids(Filters.parse({"host": typed}), Page()) == ids[:1]
+
+
 def test_pages_run_both_ways(trail):
     assert search.ids(Filters(agent="bot"), Page(before=5, limit=2)) == [4, 2]
     assert search.ids(Filters(agent="bot"), Page(after=1, limit=2, oldest_first=True)) == [2, 4]
