@@ -76,7 +76,7 @@ class Caller:
         return not account.barred
 
     def confirm(self) -> None:
-        """After reading a request's body, which its sender can hold back for as long as it likes."""
+        """After a wait, or after reading a request's body, which its sender can hold back for as long as it likes."""
         if not self.still_valid():
             raise Unauthenticated("the token or its account is no longer valid")
 

@@ -43,8 +43,7 @@ def wait_for_events(
         if time.monotonic() >= deadline:
             return [], after
         time.sleep(POLL)
-        if not caller.still_valid():
-            raise Unauthenticated("the token or its account no longer holds")
+        caller.confirm()
 
 
 def event(caller: Caller, id: int) -> Event:

@@ -41,10 +41,10 @@ def archive_path(layout: Layout, first_id: int) -> Path:
     return layout.archive / f"events-{first_id:012}.jsonl.gz"
 
 
-def prune_events(now: datetime | None = None) -> int:
+def prune_events() -> int:
     """Delete what is anchored, archive the next stretch if it is due, and return the number deleted."""
     ledger = Ledger(settings.LAYOUT.checkpoints)
-    before = cutoff(now or datetime.now(UTC))
+    before = cutoff(datetime.now(UTC))
     anchor = ledger.anchor()
     deleted = _delete_through(anchor.id) if anchor else 0
     tallies.forget_before(before)

@@ -9,6 +9,7 @@ from django.db.models import Max, Min, Sum
 from appliance.audit import form, tallies
 from appliance.audit.models import DeniedHour, Hour, Traffic
 
+_TOP = 10
 _AS_TALLIED = ("profile", "host", "verdict", "rule", "secrets", "count", "first", "last")
 
 
@@ -49,11 +50,11 @@ def requests_over_time(hours: int = 24, step: int = 1, now: datetime | None = No
     return buckets
 
 
-def top_denied(hours: int = 24, limit: int = 10, now: datetime | None = None) -> list[dict[str, Any]]:
+def top_denied(hours: int = 24, now: datetime | None = None) -> list[dict[str, Any]]:
     """`host` and `count`, the most denied first. Muted denials are left out."""
     tallies.try_to_catch_up()
     recent = DeniedHour.objects.filter(start__gte=_first_hour(hours, now))
-    ranked = recent.values_list("host").annotate(total=Sum("count")).order_by("-total", "host")[:limit]
+    ranked = recent.values_list("host").annotate(total=Sum("count")).order_by("-total", "host")[:_TOP]
     return [{"host": host, "count": count} for host, count in ranked]
 
 
