@@ -7,7 +7,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
-from urllib.parse import quote, urlsplit
+from urllib.parse import urlsplit
 
 import httpx
 
@@ -15,16 +15,10 @@ from appliance import environment, errors
 from appliance.cli.host import local_layout
 from appliance.errors import Fault, Invalid, Problem, Unauthenticated, Unavailable
 
+THIS_HOST = ("127.0.0.1", "::1", "localhost")
 _PROBLEMS = {kind.status: kind for kind in Problem.__subclasses__() if kind.__module__ == errors.__name__}
 _TIMEOUT = httpx.Timeout(90, connect=10)
 _RATE_PATIENCE = 65
-
-
-def segment(name: str) -> str:
-    """`name` as one step of a route, whatever it contains."""
-    if name in ("", ".", ".."):
-        raise Invalid(f'"{name}" is not a name')
-    return quote(name, safe="", errors="replace")
 
 
 class Client:
@@ -45,7 +39,7 @@ class Client:
             headers={"Authorization": f"Bearer {token}"},
             timeout=_TIMEOUT,
             verify=_trust() if address.scheme == "https" else False,  # Loading roots is slow, and HTTP needs none.
-            trust_env=address.host not in ("127.0.0.1", "::1", "localhost"),  # No proxy is to see a local token.
+            trust_env=address.host not in THIS_HOST,  # No proxy is to see a local token.
         )
 
     @classmethod
@@ -61,7 +55,7 @@ class Client:
             raise Unavailable(f"no appliance found in {layout.root}; start one with `fumehood up`, or set FUMEHOOD_URL")
         if not token:
             # The admin's token goes to this host only.
-            local = not url or httpx.URL(cls(url, "").url).host in ("127.0.0.1", "::1", "localhost")
+            local = not url or httpx.URL(cls(url, "").url).host in THIS_HOST
             token = _read(layout.admin_token) if local else ""
         if not token:
             raise Unauthenticated("no token: set FUMEHOOD_TOKEN, or run this on the appliance's host as its owner")

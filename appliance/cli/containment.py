@@ -10,8 +10,8 @@ from typing import Any
 from urllib.parse import urlsplit
 
 from appliance import __version__
-from appliance.cli.client import Client
-from appliance.cli.tables import print_table
+from appliance.cli.client import THIS_HOST, Client
+from appliance.cli.printing import print_table
 from appliance.containment import probes
 from appliance.containment.targets import LOOPBACK, Targets
 from appliance.errors import Invalid, Problem, Unavailable
@@ -23,7 +23,7 @@ TIMEOUT = 600
 def run() -> bool:
     """Whether the boundary held. It needs an admin's token, and the appliance on this host."""
     client = Client.configured()
-    if urlsplit(client.url).hostname not in (LOOPBACK, "::1", "localhost"):
+    if urlsplit(client.url).hostname not in THIS_HOST:
         raise Invalid("the check's servers must be on the appliance's own host; run it there, with no FUMEHOOD_URL")
     with Targets() as targets, _configured(client, targets):
         task = _run_probes(client, targets)

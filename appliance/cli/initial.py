@@ -19,7 +19,7 @@ def initialise(layout: Layout) -> None:
     if not layout.session_key.exists():
         write_whole(layout.session_key, secrets.token_urlsafe(50), owner=owners.web if owners else -1)
     base_digest, base_size = install_guest(layout, guest), guest.base_image.stat().st_size
-    write_whole(layout.url, f"http://127.0.0.1:{port()}\n", 0o644)
+    write_whole(layout.url, f"http://127.0.0.1:{environment.integer('PORT', 8700)}\n", 0o644)
 
     setup_django(layout)
     # SQLite would make these 0640 and give its journals the same mode, but all three users write them.
@@ -36,10 +36,6 @@ def initialise(layout: Layout) -> None:
         raise Unavailable(f"cannot write the database {layout.database}: {error}") from None
     finally:
         connection.close()
-
-
-def port() -> int:
-    return environment.integer("PORT", 8700)
 
 
 def write_whole(path: Path, text: str, mode: int = 0o600, owner: int = -1) -> None:

@@ -9,8 +9,8 @@ import typer
 
 from appliance import __version__
 from appliance.cli import commands
+from appliance.cli.printing import complain
 from appliance.errors import Problem
-from appliance.logs import printable
 
 
 def _show_version(asked: bool) -> None:
@@ -32,15 +32,6 @@ def build() -> typer.Typer:
     for module in pkgutil.iter_modules(commands.__path__):
         importlib.import_module(f"{commands.__name__}.{module.name}").register(app)
     return app
-
-
-def complain(error: Exception) -> None:
-    if isinstance(error, OSError) and error.strerror:
-        message = f"{error.filename}: {error.strerror}" if error.filename else error.strerror
-    else:
-        message = str(error)
-    for line in message.split("\n"):
-        print(f"fumehood: {printable(line)}", file=sys.stderr)
 
 
 def main() -> None:

@@ -1,12 +1,17 @@
-"""The options with which a task or a sandbox is asked for. One that is not given is left to the role's defaults."""
+"""Options that several commands take."""
 
 import os
+from pathlib import Path
 from typing import Annotated, Any
 
 import typer
 
 from appliance.errors import Invalid
 
+Json = Annotated[bool, typer.Option("--json", help="Print JSON, one document a line.")]
+Data = Annotated[Path | None, typer.Option(help="The data folder, if not that of this host's appliance.")]
+
+# With these a task or a sandbox is asked for. One that is not given is left to the role's defaults.
 Profile = Annotated[str | None, typer.Option(help="The egress profile.", metavar="NAME")]
 Secrets = Annotated[list[str] | None, typer.Option("--secret", help="A secret to use. Repeatable.", metavar="NAME")]
 Image = Annotated[str | None, typer.Option(help="The image.", metavar="NAME")]

@@ -12,7 +12,7 @@ from typing import Any
 
 from appliance.cli.client import Client
 from appliance.cli.following import relay
-from appliance.cli.main import complain
+from appliance.cli.printing import complain
 from appliance.errors import Problem
 
 TIMED_OUT = 124

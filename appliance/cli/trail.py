@@ -1,24 +1,12 @@
-"""Shows events to a person. Much in them came from a guest, so every line goes out through `printable`."""
+"""Puts an event on one line for a person. Much in it came from a guest, so print that with `say`."""
 
 import json
 from typing import Any
 
 from appliance.audit.form import url
-from appliance.logs import printable
+from appliance.cli.printing import when
 
 _LONGEST_DETAIL = 300
-
-
-def say(line: str) -> None:
-    print(printable(line))
-
-
-def say_json(document: Any) -> None:
-    print(json.dumps(document).replace("\x7f", "\\u007f"))  # The one control character that JSON leaves as it is.
-
-
-def when(time: str) -> str:
-    return f"{time[:19]}Z"
 
 
 def describe(event: dict[str, Any]) -> str:

@@ -11,7 +11,7 @@ import time
 from contextlib import suppress
 
 from appliance.cli import supervisor
-from appliance.cli.main import complain
+from appliance.cli.printing import complain
 from appliance.errors import Conflict, Invalid, Problem, Unavailable
 from appliance.layout import Layout, Owners, latest_pointer
 from appliance.machines import launcher

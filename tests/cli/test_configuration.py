@@ -133,6 +133,11 @@ def test_containment(fumehood, agent):
     assert fumehood("lockdown", "--lift").out.startswith("no lockdown")
 
 
+def test_an_empty_id_names_no_sandbox(fumehood):
+    for command in ("destroy", "pause", "ls"):
+        assert fumehood("sandbox", command, "") == Ran(1, "", 'fumehood: "" is not a name\n')
+
+
 def test_users(fumehood):
     password = fumehood("user", "add", "reviewer", "--role", "auditor").out.strip()
     assert Account.objects.get(name="reviewer").check_password(password)

@@ -13,8 +13,10 @@ from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
-from appliance.cli.tables import print_table
-from appliance.cli.trail import describe, say, say_json, when
+from appliance.cli import options
+from appliance.cli.printing import print_table, say, say_json, when
+from appliance.cli.remote import connect
+from appliance.cli.trail import describe
 from appliance.errors import Invalid, Unavailable
 
 if TYPE_CHECKING:
@@ -42,13 +44,6 @@ Kind = Annotated[str | None, _option("Such as task.ended, or task for all of its
 Severity = Annotated[str | None, _option("info, warning or alert.", "WORD")]
 Profile = Annotated[str | None, _option("Only requests under this profile.")]
 Subject = Annotated[str | None, _option("Only changes to this, such as profile:coding.")]
-Json = Annotated[bool, typer.Option("--json", help="Print JSON, one document a line.")]
-
-
-def _client() -> "Client":
-    from appliance.cli.client import Client
-
-    return Client.configured()
 
 
 def _filters(context: typer.Context) -> dict[str, str]:
@@ -80,7 +75,7 @@ def search(
     subject: Subject = None,
     limit: Annotated[int | None, typer.Option("--limit", "-n", min=0, help="Only the latest N; 0 for all.")] = None,
     follow: Annotated[bool, typer.Option("--follow", "-f", help="Go on to print events as they happen.")] = False,
-    as_json: Json = False,
+    as_json: options.Json = False,
 ) -> None:
     """Search the audit trail, oldest first.
 
@@ -88,7 +83,7 @@ def search(
     """
     if context.invoked_subcommand:
         return
-    client, filters = _client(), _filters(context)
+    client, filters = connect(), _filters(context)
     everything = limit == 0 or (limit is None and bool(task or sandbox or since or (as_json and not follow)))
     if everything:
         events = client.pages("events/", **filters, after=0, limit=_PAGE)
@@ -157,7 +152,7 @@ def export(
 ) -> None:
     """Write events as JSON Lines or CSV. JSON Lines with no filter can be verified on any machine."""
     format = format.lower() if format else "csv" if output and output.suffix.lower() == ".csv" else "jsonl"
-    with _client().stream("GET", "events/export/", params={**_filters(context), "format": format}) as response:
+    with connect().stream("GET", "events/export/", params={**_filters(context), "format": format}) as response:
         if output is None or (output.exists() and not output.is_file()):
             with open(output or sys.stdout.fileno(), "wb", closefd=bool(output)) as file:
                 file.writelines(response.iter_bytes())
@@ -177,7 +172,7 @@ def verify(
     ] = None,
     key: Annotated[Path | None, typer.Option(help="The public key, from `fumehood audit key`.")] = None,
     through: Annotated[int, typer.Option(help="Fail if the file ends before this event.", metavar="ID")] = 0,
-    as_json: Json = False,
+    as_json: options.Json = False,
 ) -> None:
     """Check that no event was changed, removed or moved. Exits with 1, naming the first bad event, if one was."""
     if file:
@@ -185,7 +180,7 @@ def verify(
     elif key or through:
         raise Invalid("--key and --through are for an export; name its file too")
     else:
-        report = _client().post("events/verify/", timeout=None)
+        report = connect().post("events/verify/", timeout=None)
     if as_json:
         say_json(report)
     else:
@@ -195,7 +190,7 @@ def verify(
 
 def _key_of_the_appliance() -> bytes:
     try:
-        return _client().request("GET", "events/key/").content
+        return connect().request("GET", "events/key/").content
     except Unavailable:
         raise Invalid("with no appliance to ask, give its public key with --key FILE") from None
 
@@ -214,7 +209,7 @@ def _verify_file(path: Path, pem: bytes, through: int) -> dict[str, Any]:
 
 def key() -> None:
     """Print the public key that checks exports. Keep a copy away from the appliance."""
-    sys.stdout.write(_client().request("GET", "events/key/").text)
+    sys.stdout.write(connect().request("GET", "events/key/").text)
 
 
 def reach(
@@ -222,10 +217,10 @@ def reach(
     agent: Agent = None,
     secret: Secret = None,
     denied: Denied = False,
-    as_json: Json = False,
+    as_json: options.Json = False,
 ) -> None:
     """Sum up what was reached, with which secret, and under which profile and rule."""
-    lines = _client().pages("events/reach/", **_filters(context), limit=_PAGE)
+    lines = connect().pages("events/reach/", **_filters(context), limit=_PAGE)
     if as_json:
         for line in lines:
             say_json(line)

@@ -9,13 +9,13 @@ from typing import Annotated
 
 import typer
 
+from appliance.cli import options
 from appliance.cli.host import local_layout, setup_django
 from appliance.errors import Invalid, Problem, Unavailable
 from appliance.layout import Layout, Owners
 
 BROKEN_CHAIN = 3
 
-Data = Annotated[Path | None, typer.Option(help="The data folder, if not this host's appliance.")]
 PassphraseFile = Annotated[Path | None, typer.Option(help="Read the passphrase from this file, instead of asking.")]
 
 
@@ -27,7 +27,7 @@ def backup(
     ] = None,
     outputs: Annotated[bool, typer.Option("--outputs", help="Include tasks' output, artifacts and uploads.")] = False,
     images: Annotated[bool, typer.Option("--images", help="Include the images.")] = False,
-    data: Data = None,
+    data: options.Data = None,
 ) -> None:
     """Write an encrypted copy of the database, the keys and the audit trail, while the appliance runs."""
     from appliance.backup import envelope, save
@@ -50,7 +50,7 @@ def restore(
     passphrase_file: PassphraseFile = None,
     identity: Annotated[Path | None, typer.Option(help="The age identity or SSH private key of a recipient.")] = None,
     replace: Annotated[bool, typer.Option("--replace", help="Set aside the appliance that is in the folder.")] = False,
-    data: Data = None,
+    data: options.Data = None,
 ) -> None:
     """Bring back a backup, on this host or another. The appliance must be stopped."""
     from appliance.backup import envelope

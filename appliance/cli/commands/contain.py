@@ -4,7 +4,8 @@ from typing import Annotated
 
 import typer
 
-from appliance.cli.tables import moment, print_table
+from appliance.cli.printing import moment, print_table
+from appliance.cli.remote import connect, segment
 from appliance.errors import Invalid
 from appliance.logs import printable
 
@@ -16,11 +17,9 @@ agent = typer.Typer(no_args_is_help=True, help="List, suspend, resume and delete
 @agent.command("list")
 def list_agents() -> None:
     """List the agents."""
-    from appliance.cli.client import Client
-
     rows = [
         (a["name"], a["role"], f"suspended by {a['suspended_by']}" if a["suspended"] else "active", a["suspended_why"])
-        for a in Client.configured().pages("agents/")
+        for a in connect().pages("agents/")
     ]
     print_table(("NAME", "ROLE", "STATE", "WHY"), rows)
 
@@ -28,27 +27,21 @@ def list_agents() -> None:
 @agent.command()
 def suspend(name: str, why: Why = "") -> None:
     """Stop an agent's work, and refuse its tokens until it is resumed."""
-    from appliance.cli.client import Client, segment
-
-    Client.configured().post(f"agents/{segment(name)}/suspend/", {"why": why})
+    connect().post(f"agents/{segment(name)}/suspend/", {"why": why})
     print(f'agent "{name}" is suspended; undo that with `fumehood agent resume {name}`')
 
 
 @agent.command()
 def resume(name: str, why: Why = "") -> None:
     """Let a suspended agent work again."""
-    from appliance.cli.client import Client, segment
-
-    Client.configured().post(f"agents/{segment(name)}/resume/", {"why": why})
+    connect().post(f"agents/{segment(name)}/resume/", {"why": why})
     print(f'agent "{name}" may work again')
 
 
 @agent.command()
 def delete(name: str) -> None:
     """Delete an agent and its tokens, and stop its work. Its tasks and events are kept."""
-    from appliance.cli.client import Client, segment
-
-    Client.configured().delete(f"agents/{segment(name)}/")
+    connect().delete(f"agents/{segment(name)}/")
     print(f'agent "{name}" is deleted')
 
 
@@ -58,11 +51,9 @@ def lockdown(
     status: Annotated[bool, typer.Option("--status", help="Only say whether there is one.")] = False,
 ) -> None:
     """Deny all egress, open connections included, until it is lifted."""
-    from appliance.cli.client import Client
-
     if lift and status:
         raise Invalid("give --lift or --status, not both")
-    client = Client.configured()
+    client = connect()
     state = client.get("lockdown/") if status else client.put("lockdown/", {"on": not lift, "why": why})
     if state["on"]:
         print(printable(f"lockdown since {moment(state['at'])}, by {state['by']}: {state['why'] or 'no reason given'}"))

@@ -1,38 +1,29 @@
 """`fumehood denials` and `fumehood replay`: act on what was denied, and try an edit on what was recorded."""
 
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated, Any
+from typing import Annotated, Any
 
 import typer
 
-from appliance.cli.tables import print_table
-from appliance.cli.trail import say, say_json, when
+from appliance.cli import options
+from appliance.cli.printing import print_table, say, say_json, when
+from appliance.cli.remote import connect, segment
 from appliance.errors import Invalid, Problem, nearest
 from appliance.logs import printable
 
-if TYPE_CHECKING:
-    from appliance.cli.client import Client
-
 Id = Annotated[int, typer.Argument(min=1, metavar="ID", help="The group's id, from `fumehood denials`.")]
 Rule = Annotated[str | None, typer.Option(help="This rule, instead of the suggested one.")]
-Json = Annotated[bool, typer.Option("--json", help="Print JSON, one document a line.")]
-
-
-def _client() -> "Client":
-    from appliance.cli.client import Client
-
-    return Client.configured()
 
 
 def inbox(
     context: typer.Context,
     profile: Annotated[str | None, typer.Option(help="Only this profile's denials.")] = None,
-    as_json: Json = False,
+    as_json: options.Json = False,
 ) -> None:
     """List denied requests by profile and destination, with the narrowest rule that would allow them."""
     if context.invoked_subcommand:
         return
-    groups = list(_client().pages("denials/", profile=profile, limit=1000))
+    groups = list(connect().pages("denials/", profile=profile, limit=1000))
     if as_json:
         for group in groups:
             say_json(group)
@@ -53,7 +44,7 @@ def allow(
 ) -> None:
     """Add a rule that allows a group to its profile."""
     if not rule:  # The suggestion widens as more is denied, so it may not be what the list showed.
-        group = _client().get(f"denials/{id}/")
+        group = connect().get(f"denials/{id}/")
         if (rule := group["rule"]) and not yes:
             typer.confirm(printable(f"Allow {rule} in profile {group['profile']}?"), abort=True)
     _add(id, "allow", rule)
@@ -65,13 +56,13 @@ def mute(id: Id, rule: Rule = None) -> None:
 
 
 def _add(id: int, action: str, rule: str | None) -> None:
-    reply = _client().post(f"denials/{id}/{action}/", {"rule": rule} if rule else {})
+    reply = connect().post(f"denials/{id}/{action}/", {"rule": rule} if rule else {})
     say(f"profile {reply['profile']}: {action} {', '.join(reply['added']) or 'has that rule already'}")
 
 
 def dismiss(id: Id) -> None:
     """Take a group off the list until it is denied again."""
-    _client().post(f"denials/{id}/dismiss/")
+    connect().post(f"denials/{id}/dismiss/")
     say(f"dismissed {id}")
 
 
@@ -82,15 +73,13 @@ def replay(
     deny: Annotated[list[str] | None, typer.Option(metavar="RULE", help="Try with this deny rule added.")] = None,
     remove: Annotated[list[str] | None, typer.Option(metavar="RULE", help="Try without this rule.")] = None,
     since: Annotated[str | None, typer.Option(metavar="TIME", help="A rule is unused if not used since then.")] = None,
-    as_json: Json = False,
+    as_json: options.Json = False,
 ) -> None:
     """Show which recorded requests an edit would decide differently, and which rules nothing has used.
 
     Nothing is saved. With no edit, only the unused rules are shown.
     """
-    from appliance.cli.client import segment
-
-    client, route = _client(), f"profiles/{segment(profile)}/"
+    client, route = connect(), f"profiles/{segment(profile)}/"
     result: dict[str, Any] = {}
     if file:
         if allow or deny or remove:

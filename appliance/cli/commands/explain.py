@@ -5,6 +5,7 @@ from typing import Annotated
 
 import typer
 
+from appliance.cli.remote import connect, segment
 from appliance.errors import Invalid
 from appliance.logs import printable
 
@@ -16,12 +17,10 @@ def explain(
     as_json: Annotated[bool, typer.Option("--json", help="Print the answer as JSON.")] = False,
 ) -> None:
     """Say what the gateway would decide for a request, by which rule, and with which secret."""
-    from appliance.cli.client import Client, segment
-
     if len(request) > 2:
         raise Invalid("give one URL, and at most a method before it")
     method, url = ["GET", *request][-2:]
-    answer = Client.configured().get(f"profiles/{segment(profile)}/explain/", url=url, method=method, secret=secret)
+    answer = connect().get(f"profiles/{segment(profile)}/explain/", url=url, method=method, secret=secret)
     if as_json:
         print(json.dumps(answer))
         return

@@ -11,8 +11,8 @@ from typing import TYPE_CHECKING, Annotated, Any
 import typer
 
 from appliance.cli import options
-from appliance.cli.tables import moment, print_table
-from appliance.cli.trail import say_json
+from appliance.cli.printing import moment, print_table, say_json
+from appliance.cli.remote import await_running, connect, segment
 from appliance.errors import Problem, TooLarge, Unavailable
 from appliance.logs import printable
 
@@ -25,12 +25,6 @@ _BUILD_SECONDS = 3600
 _ENDINGS = re.compile(r"(\.(oci|tar|tgz|gz|xz|zst|bz2))+$")
 
 image = typer.Typer(no_args_is_help=True, help="Import, build, list and remove images.")
-
-
-def _client() -> "Client":
-    from appliance.cli.client import Client
-
-    return Client.configured()
 
 
 def _note(text: str) -> None:
@@ -53,7 +47,7 @@ def import_archive(
     with open(0 if file == "-" else file, "rb", closefd=file != "-") as archive:
         if os.fstat(archive.fileno()).st_size > _LARGEST_UPLOAD:
             raise TooLarge(f"{file}: an upload is limited to 1 GiB; compress it with zstd, xz or gzip")
-        client = _client()
+        client = connect()
         client.post("images/", {"name": name}, params={"check": True})
         _note("uploading")
         upload = client.call("POST", "uploads/", content=iter(lambda: archive.read(1 << 20), b""))
@@ -78,7 +72,7 @@ def build(
     """Run a command in a new sandbox and, if it succeeds, save the sandbox's files as an image."""
     from appliance.cli.terminal import attach
 
-    client = _client()
+    client = connect()
     client.post("images/", {"name": name}, params={"check": True})
     timeout = timeout or min(client.get("me/")["role"]["limits"].get("timeout", _BUILD_SECONDS), _BUILD_SECONDS)
     sizes = {"timeout": timeout, "vcpus": vcpus, "memory_mib": memory_mib, "disk_mib": disk_mib}
@@ -88,10 +82,7 @@ def build(
     sandbox = client.post("sandboxes/", {**request, "labels": {"builds": name}}, params={"wait": 0})
     route = f"sandboxes/{sandbox['id']}/"
     try:
-        while sandbox["state"] in ("queued", "starting"):
-            sandbox = client.get(route, wait=60)
-        if sandbox["state"] != "running":
-            raise Unavailable(f"sandbox {sandbox['id']} is {sandbox['state']}: {sandbox['error']}")
+        await_running(client, sandbox)
         if code := attach(client, route, options.given(command=command, user=user, workdir=workdir), interactive=False):
             _note(f"fumehood: the command ended with {code}, so nothing was saved")
             raise typer.Exit(code)
@@ -113,9 +104,9 @@ def _make(client: "Client", request: dict[str, Any]) -> None:
 
 
 @image.command("list")
-def list_images(as_json: Annotated[bool, typer.Option("--json", help="One document a line.")] = False) -> None:
+def list_images(as_json: options.Json = False) -> None:
     """List images."""
-    found = list(_client().pages("images/"))
+    found = list(connect().pages("images/"))
     if as_json:
         for one in found:
             say_json(one)
@@ -130,9 +121,7 @@ def list_images(as_json: Annotated[bool, typer.Option("--json", help="One docume
 @image.command()
 def remove(name: Name) -> None:
     """Remove an image that no role names and no unfinished work uses."""
-    from appliance.cli.client import segment
-
-    _client().delete(f"images/{segment(name)}/")
+    connect().delete(f"images/{segment(name)}/")
     print(f"removed image {printable(name)}")
 
 

@@ -9,7 +9,8 @@ from typing import TYPE_CHECKING, Annotated, Any
 import typer
 
 from appliance.cli import options
-from appliance.cli.main import complain
+from appliance.cli.printing import complain
+from appliance.cli.remote import connect
 from appliance.errors import Problem
 
 if TYPE_CHECKING:
@@ -41,10 +42,9 @@ def run(
 ) -> None:
     """Run a command in a new microVM, and exit with its code: 124 on a timeout, 125 if it was refused or stopped."""
     from appliance.cli import transfers
-    from appliance.cli.client import Client
 
     try:
-        client = Client.configured()
+        client = connect()
         request = options.given(
             command=command,
             profile=profile,

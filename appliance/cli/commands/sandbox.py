@@ -9,8 +9,8 @@ from typing import TYPE_CHECKING, Annotated, Any
 import typer
 
 from appliance.cli import options
-from appliance.cli.tables import moment, print_table
-from appliance.errors import Unavailable
+from appliance.cli.printing import moment, print_table
+from appliance.cli.remote import await_running, connect, segment
 
 if TYPE_CHECKING:
     from appliance.cli.client import Client
@@ -22,19 +22,8 @@ SHELL = ["/bin/sh", "-c", "[ -x /bin/bash ] && exec /bin/bash -l; exec /bin/sh -
 sandbox = typer.Typer(no_args_is_help=True, help="Create and work in long-lived sandboxes.")
 
 
-def _open(id: str = "") -> tuple["Client", str]:
-    from appliance.cli.client import Client, segment
-
-    return Client.configured(), f"sandboxes/{segment(id)}/" if id else "sandboxes/"
-
-
-def _running(client: "Client", found: dict[str, Any]) -> str:
-    """The id of a new or resumed sandbox, once it runs."""
-    while found["state"] in ("queued", "starting"):
-        found = client.get(f"sandboxes/{found['id']}/", wait=60)
-    if found["state"] != "running":
-        raise Unavailable(f"sandbox {found['id']} is {found['state']}: {found['error']}")
-    return found["id"]
+def _open(id: str) -> tuple["Client", str]:
+    return connect(), f"sandboxes/{segment(id)}/"
 
 
 @sandbox.command()
@@ -50,17 +39,17 @@ def create(
     labels: options.Labels = None,
 ) -> None:
     """Start a sandbox, and print its id."""
-    client, route = _open()
+    client, route = connect(), "sandboxes/"
     sizes = {"timeout": timeout, "vcpus": vcpus, "memory_mib": memory_mib, "disk_mib": disk_mib}
     named = {"env": options.pairs(env, "--env"), "labels": options.pairs(labels, "--label")}
     request = options.given(profile=profile, secrets=secrets, image=image, **sizes, **named)
-    print(_running(client, client.post(route, request)))
+    print(await_running(client, client.post(route, request)))
 
 
 @sandbox.command("list")
 def list_sandboxes(ended: Annotated[bool, typer.Option("--all", help="Those that have ended too.")] = False) -> None:
     """List sandboxes."""
-    client, route = _open()
+    client, route = connect(), "sandboxes/"
     states = [None] if ended else ["queued", "starting", "running", "pausing", "paused"]
     found = [one for state in states for one in client.pages(route, state=state)]
     fields = ("id", "state", "owner", "image", "profile", "runtime")
@@ -108,7 +97,7 @@ def pause(id: Id) -> None:
 def resume(id: Id, timeout: options.Timeout = None) -> None:
     """Go on where it was paused."""
     client, route = _open(id)
-    _running(client, client.post(f"{route}resume/", options.given(timeout=timeout)))
+    await_running(client, client.post(f"{route}resume/", options.given(timeout=timeout)))
 
 
 @sandbox.command()
@@ -116,7 +105,7 @@ def fork(id: Id, count: Annotated[int, typer.Option(help="How many.")] = 1, time
     """Make independent copies, and print their ids."""
     client, route = _open(id)
     for copy in client.post(f"{route}fork/", options.given(count=count, timeout=timeout))["results"]:
-        print(_running(client, copy))
+        print(await_running(client, copy))
 
 
 @sandbox.command()
@@ -191,10 +180,10 @@ def _given_or_new(id: str | None, request: dict[str, Any]) -> Iterator[str]:
     if id:
         yield id
         return
-    client, route = _open()
+    client, route = connect(), "sandboxes/"
     created = client.post(route, request, params={"wait": 0})
     try:
-        yield _running(client, created)
+        yield await_running(client, created)
     finally:
         client.delete(f"{route}{created['id']}/")
 

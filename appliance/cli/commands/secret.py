@@ -7,7 +7,8 @@ import sys
 
 import typer
 
-from appliance.cli.tables import moment, print_table
+from appliance.cli.printing import moment, print_table
+from appliance.cli.remote import connect, segment
 from appliance.errors import Invalid
 
 _MOST_READ = 2**17  # Well over the longest value, so that the appliance is the one to name the limit.
@@ -27,9 +28,7 @@ def decode(data: bytes) -> str:
 @secret.command("set")
 def set_value(name: str) -> None:
     """Set or rotate a secret's value, from standard input. Declare the secret in site.yaml first."""
-    from appliance.cli.client import Client, segment
-
-    client = Client.configured()
+    client = connect()
     typed = sys.stdin.isatty()
     value = getpass.getpass(f"Value of {name}: ") if typed else decode(sys.stdin.buffer.read(_MOST_READ))
     reply = client.put(f"secrets/{segment(name)}/value/", {"value": value})
@@ -39,8 +38,6 @@ def set_value(name: str) -> None:
 @secret.command("list")
 def list_secrets() -> None:
     """List the secrets, without their values."""
-    from appliance.cli.client import Client
-
     rows = [
         (
             item["name"],
@@ -49,7 +46,7 @@ def list_secrets() -> None:
             item["env"],
             "; ".join(item["send_to"]),
         )
-        for item in Client.configured().pages("secrets/")
+        for item in connect().pages("secrets/")
     ]
     print_table(("NAME", "SET", "AUTH", "ENV", "SEND TO"), rows)
 

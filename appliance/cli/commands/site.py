@@ -7,6 +7,8 @@ from typing import Annotated
 
 import typer
 
+from appliance.cli.remote import connect
+from appliance.errors import Invalid, TooLarge
 from appliance.logs import printable
 
 _LARGEST = 4 * 2**20
@@ -19,14 +21,11 @@ def apply(
     check: Annotated[bool, typer.Option("--check", help="Print the difference, and change nothing.")] = False,
 ) -> None:
     """Apply a site.yaml: all of it or nothing. What the file omits is kept."""
-    from appliance.cli.client import Client
-    from appliance.errors import Invalid, TooLarge
-
     with nullcontext(sys.stdin.buffer) if str(file) == "-" else file.open("rb") as source:
         data = source.read(_LARGEST + 1)
     if len(data) > _LARGEST:
         raise TooLarge(f"{file}: a site file is limited to {_LARGEST >> 20} MiB")
-    client = Client.configured()
+    client = connect()
     try:
         headers = {"Content-Type": "application/yaml"}
         outcome = client.post("site/apply/", content=data, headers=headers, params={"check": check})
@@ -47,9 +46,7 @@ def apply(
 
 def export() -> None:
     """Print the configuration as a site.yaml that applies with no change."""
-    from appliance.cli.client import Client
-
-    sys.stdout.buffer.write(Client.configured().request("GET", "site/export/").content)
+    sys.stdout.buffer.write(connect().request("GET", "site/export/").content)
 
 
 def register(app: typer.Typer) -> None:

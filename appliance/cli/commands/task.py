@@ -6,7 +6,8 @@ from typing import Annotated
 
 import typer
 
-from appliance.cli.tables import moment, print_table
+from appliance.cli.printing import moment, print_table
+from appliance.cli.remote import connect, segment
 
 task = typer.Typer(no_args_is_help=True, help="List, read and cancel tasks.")
 
@@ -20,9 +21,7 @@ def list_tasks(
     limit: Annotated[int, typer.Option(min=1, help="The most to show.")] = 30,
 ) -> None:
     """List tasks, newest first."""
-    from appliance.cli.client import Client
-
-    found = islice(Client.configured().pages("tasks/", state=state, owner=agent), limit)
+    found = islice(connect().pages("tasks/", state=state, owner=agent), limit)
     fields = ("id", "state", "owner", "profile", "runtime")
     rows = [[*map(one.get, fields), moment(one["created_at"]), shlex.join(one["command"])[:60]] for one in found]
     print_table([*map(str.upper, fields), "SUBMITTED", "COMMAND"], rows)
@@ -31,18 +30,15 @@ def list_tasks(
 @task.command()
 def output(id: Id) -> None:
     """Pass on a task's stdout and stderr unchanged, until it ends."""
-    from appliance.cli.client import Client, segment
     from appliance.cli.following import relay
 
-    relay(Client.configured(), f"tasks/{segment(id)}/stream/")
+    relay(connect(), f"tasks/{segment(id)}/stream/")
 
 
 @task.command()
 def cancel(id: Id, why: Annotated[str, typer.Option(help="For the audit trail.")] = "") -> None:
     """Cut a task's egress and end it."""
-    from appliance.cli.client import Client, segment
-
-    client, route = Client.configured(), f"tasks/{segment(id)}/"
+    client, route = connect(), f"tasks/{segment(id)}/"
     client.post(f"{route}cancel/", {"why": why})
     print(f"task {id} is {client.get(route, wait=30)['state']}")
 

@@ -5,7 +5,8 @@ from typing import Annotated
 
 import typer
 
-from appliance.cli.tables import moment, print_table
+from appliance.cli.printing import moment, print_table
+from appliance.cli.remote import connect, segment
 from appliance.errors import Invalid
 
 _UNITS = {"s": 1, "m": 60, "h": 3600, "d": 86400, "w": 7 * 86400}
@@ -20,18 +21,14 @@ def create(
     expires: Annotated[str | None, typer.Option(help="How long it lasts, such as 12h or 90d. Else for ever.")] = None,
 ) -> None:
     """Print a new token, and nothing else. It cannot be shown again."""
-    from appliance.cli.client import Client
-
     body = {"account": account, "label": label, "expires_in": None if expires is None else _seconds(expires)}
-    print(Client.configured().post("tokens/", body)["token"])
+    print(connect().post("tokens/", body)["token"])
 
 
 @token.command("list")
 def list_tokens(account: Annotated[str | None, typer.Argument(help="Only this agent's or user's.")] = None) -> None:
     """List tokens, with their last use."""
-    from appliance.cli.client import Client
-
-    found = sorted(Client.configured().pages("tokens/", account=account), key=lambda t: (t["account"], t["created_at"]))
+    found = sorted(connect().pages("tokens/", account=account), key=lambda t: (t["account"], t["created_at"]))
     times = ("created_at", "expires_at", "last_used_at")
     rows = [(t["id"], t["account"], t["state"], *(moment(t[name]) for name in times), t["label"]) for t in found]
     print_table(("ID", "ACCOUNT", "STATE", "CREATED", "EXPIRES", "LAST USED", "LABEL"), rows)
@@ -40,10 +37,8 @@ def list_tokens(account: Annotated[str | None, typer.Argument(help="Only this ag
 @token.command()
 def revoke(id: Annotated[str, typer.Argument(help="The token's id, or the token itself.")]) -> None:
     """Revoke a token, and end its open streams."""
-    from appliance.cli.client import Client, segment
-
     # A token starts with its id, and the rest of it must stay out of URLs.
-    revoked = Client.configured().post(f"tokens/{segment(re.sub('^(fh|e2b)_', '', id.strip())[:12])}/revoke/")
+    revoked = connect().post(f"tokens/{segment(re.sub('^(fh|e2b)_', '', id.strip())[:12])}/revoke/")
     print(f'token {revoked["id"]} of "{revoked["account"]}" is revoked')
 
 

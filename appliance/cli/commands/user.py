@@ -1,12 +1,13 @@
 """`fumehood user`"""
 
 import sys
-from pathlib import Path
 from typing import Annotated, Any
 
 import typer
 
-from appliance.cli.tables import moment, print_table
+from appliance.cli import options
+from appliance.cli.printing import moment, print_table
+from appliance.cli.remote import connect, segment
 from appliance.errors import Invalid, Unavailable
 
 Role = Annotated[str, typer.Option(help="admin, operator, auditor, or one of the site's own.")]
@@ -17,11 +18,9 @@ user = typer.Typer(no_args_is_help=True, help="Manage the people who sign in to 
 @user.command("list")
 def list_users() -> None:
     """List the users."""
-    from appliance.cli.client import Client
-
     rows = [
         (u["name"], u["role"], "active" if u["active"] else "deactivated", moment(u["last_login"]))
-        for u in Client.configured().pages("users/")
+        for u in connect().pages("users/")
     ]
     print_table(("NAME", "ROLE", "STATE", "LAST SIGN-IN"), rows)
 
@@ -29,9 +28,7 @@ def list_users() -> None:
 @user.command()
 def add(name: str, role: Role) -> None:
     """Add a user, and print their first password."""
-    from appliance.cli.client import Client, segment
-
-    client = Client.configured()
+    client = connect()
     client.post("users/", {"name": name, "role": role})
     print(client.post(f"users/{segment(name)}/password/")["password"])
 
@@ -57,16 +54,14 @@ def activate(name: str) -> None:
 @user.command()
 def delete(name: str) -> None:
     """Delete a user and their tokens. Their tasks and events are kept."""
-    from appliance.cli.client import Client, segment
-
-    Client.configured().delete(f"users/{segment(name)}/")
+    connect().delete(f"users/{segment(name)}/")
     print(f'user "{name}" is deleted')
 
 
 @user.command("reset-password")
 def reset_password(
     name: Annotated[str, typer.Argument()] = "admin",
-    data: Annotated[Path | None, typer.Option(help="The data folder, if not that of this host's appliance.")] = None,
+    data: options.Data = None,
 ) -> None:
     """On the appliance's host: print a new password, and clear the user's lockout and authenticator."""
     from appliance.cli.host import local_layout, setup_django
@@ -93,9 +88,7 @@ def reset_password(
 
 
 def _change(name: str, fields: dict[str, Any], outcome: str) -> None:
-    from appliance.cli.client import Client, segment
-
-    Client.configured().patch(f"users/{segment(name)}/", fields)
+    connect().patch(f"users/{segment(name)}/", fields)
     print(f'user "{name}" {outcome}')
 
 

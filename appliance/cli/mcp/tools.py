@@ -4,9 +4,10 @@ from typing import Annotated
 
 from pydantic import Field
 
-from appliance.cli.client import Client, segment
+from appliance.cli.client import Client
 from appliance.cli.mcp import wording
 from appliance.cli.mcp.lease import Lease
+from appliance.cli.remote import segment
 from appliance.errors import Invalid, TooLarge
 
 _MOST_READ = 64 << 20
