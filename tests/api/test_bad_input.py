@@ -1,12 +1,14 @@
 """Whatever is sent to whichever route, the answer is a problem document and never a 500."""
 
 import fcntl
+import io
 import json
 
 import pytest
 from django.db import connection
 
 from appliance.egress import profiles
+from appliance.errors import TooMany
 from tests.api.routes import CALLERS, NO_VM, ROUTES
 from webui.api import problems, streams
 
@@ -146,3 +148,11 @@ def test_streams_are_limited_for_each_account_and_for_all(api, admin, auditor, o
         assert api(operator).get("events/export/").status_code == 429
         held.getvalue()
         assert api(operator).get("events/export/").getvalue()
+
+
+def test_a_stream_that_gets_no_place_closes_its_content(agent, monkeypatch):
+    monkeypatch.setattr(streams, "MOST", 0)
+    content = io.BytesIO(b"a guest's file")
+    with pytest.raises(TooMany):
+        streams.stream(agent, content, "text/plain")
+    assert content.closed

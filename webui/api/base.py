@@ -9,7 +9,7 @@ class Things(View):
 from collections.abc import Mapping
 from typing import Any
 
-from django.http import HttpRequest, HttpResponseBase
+from django.http import HttpResponseBase
 from rest_framework import request as rest
 from rest_framework.negotiation import BaseContentNegotiation
 from rest_framework.response import Response
@@ -21,20 +21,28 @@ from appliance.errors import Forbidden, Unauthenticated
 from appliance.schemas import Schema, check_storable, validate
 from webui.api import problems, reading
 from webui.api.openapi import describe
-from webui.api.pages import PAGE_QUERY, next_url, page, page_of
+from webui.api.pages import PAGE_QUERY, cut_page, only_page, page, page_of
 from webui.api.streams import slot, stream
 
-__all__ = ["PAGE_QUERY", "Request", "Response", "View", "describe", "next_url", "page", "page_of", "slot", "stream"]
+__all__ = [
+    "PAGE_QUERY",
+    "Request",
+    "Response",
+    "View",
+    "cut_page",
+    "describe",
+    "only_page",
+    "page",
+    "page_of",
+    "slot",
+    "stream",
+]
 
 
 class Request(rest.Request):
     """For annotations: the framework's request, once `View` has authenticated it."""
 
     caller: Caller
-
-
-def source_of(request: HttpRequest) -> str:
-    return reading.source(request.META)
 
 
 class _AlwaysJson(BaseContentNegotiation):
@@ -58,7 +66,7 @@ class View(APIView):
         scheme, _, token = request.META.get("HTTP_AUTHORIZATION", "").partition(" ")
         if scheme.lower() != "bearer" or not token.strip():
             raise Unauthenticated("send a token in the header `Authorization: Bearer TOKEN`")
-        request.caller = authenticate(token, source_of(request))
+        request.caller = authenticate(token, reading.source(request.META))
         check_storable(kwargs)
         check_storable(dict(request.GET.lists()))
 

@@ -11,13 +11,13 @@ from django.urls import path
 from appliance import schemas
 from appliance.errors import Problem
 from appliance.machines.guest import Command, Exit
-from appliance.sandboxes import requests, work, workspace
+from appliance.sandboxes import requests, workspace
 from appliance.sandboxes.workspace import Workspace
 from appliance.schemas import BOOLEAN, INTEGER, STRING
 from webui import downloads
 from webui.api import reading, sse
-from webui.api.base import Request, Response, View, describe, page_of, stream
-from webui.api.work import WAIT, inside
+from webui.api.base import Request, Response, View, describe, only_page, page_of, stream
+from webui.api.work import FULL_WAIT, inside
 
 MOST_REPLIED = 1 << 20
 MOST_STDIN = 16 << 20
@@ -43,7 +43,6 @@ COMMAND = schemas.record(
     {"id": STRING, "pid": INTEGER, "command": {"type": "array", "items": STRING}, "user": STRING, **ENDING}
 )
 RESULT = schemas.record({**COMMAND["properties"], "stdout": STRING, "stderr": STRING, "truncated": BOOLEAN})
-WAIT_QUERY = {"wait": {**WAIT, "default": work.LONGEST_WAIT}}
 CLOSE_QUERY = {"close": {**BOOLEAN, "default": False, "description": "End its input after these bytes."}}
 
 
@@ -80,14 +79,14 @@ class Commands(View):
     @describe("List running commands, and the latest that ended", reply=page_of(COMMAND))
     def get(self, request: Request, id: str) -> Response:
         with inside(request, id) as space:
-            return Response({"results": [show(one) for one in space.commands()], "next": None})
+            return only_page(map(show, space.commands()))
 
-    @describe("Run a command", body=START, reply=RESULT, status=201, query=WAIT_QUERY)
+    @describe("Run a command", body=START, reply=RESULT, status=201, query=FULL_WAIT)
     def post(self, request: Request, id: str) -> Response:
         """Answers with the exit and the first MiB of each stream as text. After `wait` seconds `exit_code` is null
         and the command runs on. `stream/` has the exact bytes."""
         with inside(request, id) as space:
-            asked, seconds = self.body(START), self.query(WAIT_QUERY)["wait"]
+            asked, seconds = self.body(START), self.query(FULL_WAIT)["wait"]
             size = asked.get("terminal")
             command = space.start(
                 asked["command"],
@@ -103,10 +102,10 @@ class Commands(View):
 
 
 class One(View):
-    @describe("Wait for a command's result", reply=RESULT, query=WAIT_QUERY)
+    @describe("Wait for a command's result", reply=RESULT, query=FULL_WAIT)
     def get(self, request: Request, id: str, command: str) -> Response:
         with inside(request, id) as space:
-            return Response(_result(space, command, self.query(WAIT_QUERY)["wait"]))
+            return Response(_result(space, command, self.query(FULL_WAIT)["wait"]))
 
 
 class Stream(View):

@@ -13,7 +13,7 @@ from appliance.errors import Invalid, nearest
 from appliance.schemas import BOOLEAN, INTEGER, STRING, TIME
 from appliance.site import apply, reader
 from webui.api import reading
-from webui.api.base import PAGE_QUERY, Request, Response, View, describe, next_url, page_of
+from webui.api.base import PAGE_QUERY, Request, Response, View, cut_page, describe, page_of
 from webui.api.events import FILTERS, NAMES, cursor_of
 
 _LIST = {**PAGE_QUERY, "profile": {**STRING, "description": "Only this profile's denials."}}
@@ -48,8 +48,7 @@ class Denials(View):
         query = self.query(_LIST)
         limit = query["limit"]
         found = inbox.groups(request.caller, query.get("profile", ""), cursor_of(query), limit + 1)
-        following = next_url(request, cursor=found[limit - 1].last_event) if len(found) > limit else None
-        return Response({"results": [asdict(group) for group in found[:limit]], "next": following})
+        return cut_page(request, found, limit, asdict, "last_event")
 
 
 class OneDenial(View):

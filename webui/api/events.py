@@ -14,7 +14,7 @@ from appliance.audit import export, form, search
 from appliance.audit.search import Filters, Page
 from appliance.errors import Invalid
 from appliance.schemas import BOOLEAN, INTEGER
-from webui.api.base import PAGE_QUERY, Request, Response, View, describe, next_url, page_of, slot, stream
+from webui.api.base import PAGE_QUERY, Request, Response, View, cut_page, describe, page_of, slot, stream
 
 
 def _text(description: str, **more: Any) -> schemas.Schema:
@@ -105,10 +105,8 @@ class Events(View):
                 found, _ = trail.wait_for_events(request.caller, filters, query["after"], limit + 1, wait)
         else:
             found = trail.events(request.caller, filters, Page(before=cursor, limit=limit + 1))
-        following = None
-        if len(found) > limit:
-            following = next_url(request, **{"after" if "after" in query else "cursor": found[limit - 1].id})
-        return Response({"results": [event.document for event in found[:limit]], "next": following})
+        marker = "after" if "after" in query else "cursor"
+        return cut_page(request, found, limit, lambda event: event.document, "id", marker)
 
 
 class OneEvent(View):
@@ -156,8 +154,7 @@ class Reach(View):
         found = trail.reached(
             request.caller, filters.agent, filters.secret, filters.verdict, limit + 1, cursor_of(query)
         )
-        following = next_url(request, cursor=found[limit - 1].last_event) if len(found) > limit else None
-        return Response({"results": [asdict(reach) for reach in found[:limit]], "next": following})
+        return cut_page(request, found, limit, asdict, "last_event")
 
 
 urlpatterns = [

@@ -12,7 +12,7 @@ from appliance.sandboxes import requests
 from appliance.schemas import INTEGER, STRING
 from webui import downloads
 from webui.api import reading
-from webui.api.base import Request, Response, View, describe, page_of
+from webui.api.base import Request, Response, View, describe, only_page, page_of
 from webui.api.commands import USER
 from webui.api.uploads import TAR, is_tar
 from webui.api.work import inside
@@ -89,7 +89,7 @@ class Folders(View):
     def get(self, request: Request, id: str) -> Response:
         with inside(request, id) as space:
             entries = space.listdir(**self.query(LIST_QUERY))
-        return Response({"results": [show(entry) for entry in entries], "next": None})
+        return only_page(map(show, entries))
 
     @describe("Make a folder", body=FOLDER, reply=ENTRY, status=201)
     def post(self, request: Request, id: str) -> Response:

@@ -10,7 +10,7 @@ from appliance.errors import Invalid
 from appliance.sandboxes import images, requests
 from appliance.sandboxes.models import Image, ImageJob
 from appliance.schemas import INTEGER, STRING, TIME
-from webui.api.base import PAGE_QUERY, Request, Response, View, describe, page, page_of, slot
+from webui.api.base import PAGE_QUERY, Request, Response, View, describe, only_page, page, page_of, slot
 from webui.api.work import WAIT
 
 IMAGE = schemas.record(
@@ -84,7 +84,7 @@ class One(View):
 class Jobs(View):
     @describe("List the latest image jobs", reply=page_of(JOB))
     def get(self, request: Request) -> Response:
-        return Response({"results": [show_job(job) for job in images.jobs(request.caller, 100)], "next": None})
+        return only_page(map(show_job, images.jobs(request.caller, 100)))
 
 
 class OneJob(View):

@@ -1,6 +1,6 @@
 """Cursor pages: `results`, and in `next` the address of the page that follows."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any
 
 from django.core.exceptions import ValidationError
@@ -34,13 +34,21 @@ def page(
             objects = objects.filter(**{f"{field}__{'lt' if order[0] == '-' else 'gt'}": cursor})
         except (ValueError, ValidationError):
             raise Invalid(faults=[Fault("is not one that `next` gave", "cursor")]) from None
-    found = list(objects.order_by(order)[: limit + 1])
-    following = next_url(request, cursor=getattr(found[limit - 1], field)) if len(found) > limit else None
+    return cut_page(request, list(objects.order_by(order)[: limit + 1]), limit, show, field)
+
+
+def cut_page(
+    request: HttpRequest, found: Sequence[Any], limit: int, show: Callable[[Any], Any], key: str, marker: str = "cursor"
+) -> Response:
+    """The first `limit` of `found`. If there are more, `next` has the last one's attribute `key` as its `marker`."""
+    following = None
+    if len(found) > limit:
+        query = request.GET.copy()
+        query[marker] = str(getattr(found[limit - 1], key))
+        following = request.build_absolute_uri(f"{request.path}?{query.urlencode()}")
     return Response({"results": [show(item) for item in found[:limit]], "next": following})
 
 
-def next_url(request: HttpRequest, **changed: Any) -> str:
-    query = request.GET.copy()
-    for name, value in changed.items():
-        query[name] = str(value)
-    return request.build_absolute_uri(f"{request.path}?{query.urlencode()}")
+def only_page(results: Iterable[Any], status: int = 200) -> Response:
+    """A list that is never cut, in the form of the others."""
+    return Response({"results": list(results), "next": None}, status=status)

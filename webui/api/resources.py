@@ -10,7 +10,7 @@ from appliance import schemas
 from appliance.access.callers import Caller
 from appliance.access.changes import NEW, Change
 from appliance.errors import Fault, Invalid
-from webui.api.base import PAGE_QUERY, Request, Response, View, describe, next_url, page_of
+from webui.api.base import PAGE_QUERY, Request, Response, View, cut_page, describe, page_of
 
 VERSION = schemas.integer(0, 2**32, description="The version that you read. If it has moved since, the answer is 409.")
 
@@ -75,8 +75,7 @@ def routes(resource: Resource, permission: str) -> list[URLPattern]:
             query = self.query(PAGE_QUERY)
             after, limit = query.get("cursor", ""), query["limit"]
             items = sorted((item for item in resource.visible(request.caller) if item.name > after), key=str)
-            following = next_url(request, cursor=items[limit - 1].name) if len(items) > limit else None
-            return Response({"results": [resource.show(item) for item in items[:limit]], "next": following})
+            return cut_page(request, items, limit, resource.show, "name")
 
         @describe(f"Create one {noun}", body=new, reply=reply, status=201)
         def post(self, request: Request) -> Response:

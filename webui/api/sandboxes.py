@@ -12,7 +12,7 @@ from appliance.sandboxes import requests, services, work
 from appliance.sandboxes.models import Kind, Sandbox
 from appliance.sandboxes.states import State
 from webui.api import work as shared
-from webui.api.base import Request, Response, View, describe, page_of, slot
+from webui.api.base import Request, Response, View, describe, only_page, page_of, slot
 
 FIELDS = {
     **shared.FIELDS,
@@ -21,8 +21,7 @@ FIELDS = {
     "on_timeout": schemas.STRING,
     "snapshot_mib": schemas.INTEGER,
 }
-SANDBOX = schemas.record(FIELDS, FIELDS)
-SETTLE = {"wait": {**shared.WAIT, "default": work.LONGEST_WAIT}}
+SANDBOX = schemas.complete(FIELDS)
 EXTEND = schemas.record({"timeout": {**requests.TIMEOUT, "description": "Seconds from now."}}, ["timeout"])
 RESUME = schemas.record({"timeout": requests.TIMEOUT})
 FORK = schemas.record({"count": services.FORK_COUNT, "timeout": requests.TIMEOUT})
@@ -41,7 +40,7 @@ def show(sandbox: Sandbox) -> dict[str, Any]:
 class Steering(View):
     def settle(self, request: Request, act: Callable[[], list[Sandbox]]) -> list[Sandbox]:
         """Do `act`, then wait for the sandboxes that it set in motion, as long as the query says."""
-        deadline = time.monotonic() + self.query(SETTLE)["wait"]
+        deadline = time.monotonic() + self.query(shared.FULL_WAIT)["wait"]
         with slot(request.caller):
             return [services.settled(request.caller, one.id, deadline - time.monotonic()) for one in act()]
 
@@ -51,7 +50,7 @@ class Sandboxes(Steering):
     def get(self, request: Request) -> Response:
         return shared.listing(request, self.query(shared.LIST_QUERY), Kind.SANDBOX, show)
 
-    @describe("Create a sandbox", body=requests.SANDBOX, reply=SANDBOX, status=201, query=SETTLE)
+    @describe("Create a sandbox", body=requests.SANDBOX, reply=SANDBOX, status=201, query=shared.FULL_WAIT)
     def post(self, request: Request) -> Response:
         """Answers once it runs, or after `wait` seconds with the state that it has then."""
         [sandbox] = self.settle(request, lambda: [services.create(request.caller, self.body())])
@@ -82,7 +81,7 @@ class Extend(View):
 
 
 class Pause(Steering):
-    @describe("Pause a sandbox, with its memory and processes", reply=SANDBOX, query=SETTLE)
+    @describe("Pause a sandbox, with its memory and processes", reply=SANDBOX, query=shared.FULL_WAIT)
     def post(self, request: Request, id: str) -> Response:
         [sandbox] = self.settle(request, lambda: [services.pause(request.caller, id)])
         if sandbox.state not in (State.PAUSING, State.PAUSED):
@@ -91,7 +90,7 @@ class Pause(Steering):
 
 
 class Resume(Steering):
-    @describe("Resume a paused sandbox", body=RESUME, reply=SANDBOX, query=SETTLE)
+    @describe("Resume a paused sandbox", body=RESUME, reply=SANDBOX, query=shared.FULL_WAIT)
     def post(self, request: Request, id: str) -> Response:
         timeout = self.body(RESUME).get("timeout")
         [sandbox] = self.settle(request, lambda: [services.resume(request.caller, id, timeout)])
@@ -101,11 +100,13 @@ class Resume(Steering):
 
 
 class Fork(Steering):
-    @describe("Fork a sandbox into independent copies", body=FORK, reply=page_of(SANDBOX), status=201, query=SETTLE)
+    @describe(
+        "Fork a sandbox into independent copies", body=FORK, reply=page_of(SANDBOX), status=201, query=shared.FULL_WAIT
+    )
     def post(self, request: Request, id: str) -> Response:
         asked = self.body(FORK)
         copies = self.settle(request, lambda: services.fork(request.caller, id, **asked))
-        return Response({"results": [show(copy) for copy in copies], "next": None}, status=201)
+        return only_page(map(show, copies), status=201)
 
 
 urlpatterns = [

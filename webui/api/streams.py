@@ -66,13 +66,22 @@ class _Held:
 
     def close(self) -> None:
         with self._place:
-            if close := getattr(self._content, "close", None):
-                close()
+            _close(self._content)
+
+
+def _close(content: Iterable[Any]) -> None:
+    if close := getattr(content, "close", None):
+        close()
 
 
 def stream(caller: Caller, content: Iterable[Any], content_type: str, **headers: str) -> StreamingHttpResponse:
     """A streamed reply that holds a place until it ends. `content` should stop once `caller.still_valid()` is false."""
-    response = StreamingHttpResponse(_Held(content, slot(caller)), content_type=content_type)
+    try:
+        place = slot(caller)
+    except TooMany:
+        _close(content)  # A file on its way out of a guest holds a connection.
+        raise
+    response = StreamingHttpResponse(_Held(content, place), content_type=content_type)
     response["X-Accel-Buffering"] = "no"
     for name, value in headers.items():
         response[name.replace("_", "-")] = value

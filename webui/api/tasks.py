@@ -17,7 +17,7 @@ from appliance.schemas import BOOLEAN, INTEGER, STRING
 from webui import downloads
 from webui.api import sse
 from webui.api import work as shared
-from webui.api.base import Request, Response, View, describe, page_of, slot, stream
+from webui.api.base import Request, Response, View, describe, only_page, page_of, slot, stream
 
 FIELDS = {
     **shared.FIELDS,
@@ -25,7 +25,7 @@ FIELDS = {
     "exit_code": schemas.nullable(INTEGER),
     "truncated": BOOLEAN,
 }
-TASK = schemas.record(FIELDS, FIELDS)
+TASK = schemas.complete(FIELDS)
 ARTIFACT = schemas.record({"path": STRING, "size": INTEGER}, ["path", "size"])
 OFFSET = schemas.integer(0, default=0, description="The byte to start at.")
 STREAM_SECONDS = 3600
@@ -112,7 +112,7 @@ class Artifacts(View):
     @describe("List a task's artifacts", reply=page_of(ARTIFACT))
     def get(self, request: Request, id: str) -> Response:
         task = work.get(request.caller, Kind.TASK, id)
-        return Response({"results": [] if task.outputs_pruned else task.artifacts, "next": None})
+        return only_page([] if task.outputs_pruned else task.artifacts)
 
 
 class Artifact(View):

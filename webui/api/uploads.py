@@ -23,7 +23,7 @@ class Uploads(View):
         "Upload a file or a tar",
         body_type=downloads.BYTES,
         query={"tar": TAR},
-        reply=schemas.record(FIELDS, FIELDS),
+        reply=schemas.complete(FIELDS),
         status=201,
     )
     def post(self, request: Request) -> Response:

@@ -30,6 +30,7 @@ FIELDS: dict[str, schemas.Schema] = {
     "started_from": nullable({**STRING, "description": "pool, restore or boot"}),
 }
 WAIT = {"type": "number", "minimum": 0, "maximum": work.LONGEST_WAIT, "description": "The most seconds to wait."}
+FULL_WAIT = {"wait": {**WAIT, "default": work.LONGEST_WAIT}}
 LIST_QUERY = {**PAGE_QUERY, "state": FIELDS["state"], "owner": schemas.NAME, "profile": schemas.NAME}
 WHY = schemas.record({"why": {"type": "string", "maxLength": 1000}})
 

@@ -65,6 +65,13 @@ def confirm(
     )
 
 
+def ask(
+    request: Request, action: Action, heading: str, button: str, back: str, effects: Iterable[str], form: forms.Form
+) -> HttpResponseBase:
+    """A dialog with a form, for an action that destroys nothing."""
+    return confirm(request, action, heading=heading, button=button, back=back, effects=effects, form=form, danger=False)
+
+
 class Why(forms.Form):
     why = django_forms.CharField(
         label="Reason", help_text="Optional. It goes in the audit trail.", required=False, max_length=1000

@@ -30,11 +30,7 @@ def read(request: HttpRequest, space: Workspace) -> HttpResponseBase:
     path = _checked(request.GET.get("path", ""))
     with streams.slot(space.caller):
         transfer = space.get(path, user=access.guest_user(request))
-    try:
-        return downloads.of_pieces(space.caller, transfer, path)
-    except Problem:
-        transfer.close()
-        raise
+    return downloads.of_pieces(space.caller, transfer, path)
 
 
 def write(request: HttpRequest, space: Workspace) -> HttpResponseBase:

@@ -39,7 +39,7 @@ def allow(request: Request, id: int) -> HttpResponseBase:
         users and f"That profile is used by {users}.",
         group.note and f"A rule may not be enough: {group.note}.",
     ]
-    return _ask(request, action, f"Allow {group.destination}?", "Allow", effects, form)
+    return flows.ask(request, action, f"Allow {group.destination}?", "Allow", reverse("console:denials"), effects, form)
 
 
 @page("profiles.manage", methods=FORM)
@@ -55,16 +55,7 @@ def mute(request: Request, id: int) -> HttpResponseBase:
         "These requests are still denied and recorded.",
         f"They no longer show here, or count towards stopping work under the profile {group.profile}.",
     ]
-    return _ask(request, action, f"Mute {group.destination}?", "Mute", effects, form)
-
-
-def _ask(
-    request: Request, action: flows.Action, heading: str, button: str, effects: list[str], form: forms.Form
-) -> HttpResponseBase:
-    back = reverse("console:denials")
-    return flows.confirm(
-        request, action, heading=heading, button=button, back=back, effects=effects, form=form, danger=False
-    )
+    return flows.ask(request, action, f"Mute {group.destination}?", "Mute", reverse("console:denials"), effects, form)
 
 
 @page("profiles.manage", methods=WRITE)

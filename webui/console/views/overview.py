@@ -24,6 +24,13 @@ PERIODS = {
     "30d": (720, 24, "%b %-d", "30 days"),
 }
 RECENT = 6
+_STEPS = (
+    ("profiles.manage", "profile-new", "Create a profile", "List the hosts that a task may reach."),
+    ("secrets.manage", "secret-new", "Add a secret", "The gateway sends it; no VM ever holds it."),
+    ("access.manage", "role-new", "Create a role", "Say which profiles and secrets an agent may use."),
+    ("access.manage", "agent-new", "Create an agent", "Get the token that its program will use."),
+    ("tasks.submit", "task-new", "Run a task", "You can try one right away, with no egress."),
+)
 
 
 @page()
@@ -56,28 +63,15 @@ def index(request: Request) -> HttpResponseBase:
 
 def _steps(caller: Caller) -> list[dict[str, Any]]:
     """The way to a first task, as far as this role can take it."""
-    steps: list[tuple[str, str, str, str, Any]] = [
-        (
-            "profiles.manage",
-            "profile-new",
-            "Create a profile",
-            "List the hosts that a task may reach.",
-            Profile.objects,
-        ),
-        ("secrets.manage", "secret-new", "Add a secret", "The gateway sends it; no VM ever holds it.", Secret.objects),
-        (
-            *("access.manage", "role-new", "Create a role", "Say which profiles and secrets an agent may use."),
-            Role.objects.exclude(name__in=BUILT_IN_ROLES),
-        ),
-        (
-            *("access.manage", "agent-new", "Create an agent", "Get the token that its program will use."),
-            Account.objects.filter(kind=AccountKind.AGENT),
-        ),
-        ("tasks.submit", "task-new", "Run a task", "You can try one right away, with no egress.", Role.objects.none()),
-    ]
+    made: dict[str, Any] = {
+        "profile-new": Profile.objects.all(),
+        "secret-new": Secret.objects.all(),
+        "role-new": Role.objects.exclude(name__in=BUILT_IN_ROLES),
+        "agent-new": Account.objects.filter(kind=AccountKind.AGENT),
+    }
     return [
-        {"route": f"console:{route}", "title": title, "text": text, "done": made.exists()}
-        for permission, route, title, text, made in steps
+        {"route": f"console:{route}", "title": title, "text": text, "done": route in made and made[route].exists()}
+        for permission, route, title, text in _STEPS
         if caller.can(permission)
     ]
 

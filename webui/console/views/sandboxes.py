@@ -74,7 +74,8 @@ def extend(request: Request, id: str) -> HttpResponseBase:
         return done(request, f"The deadline is now {wording.duration(seconds)} away.", "sandbox", id)
 
     effects = ["Your role limits the whole time that a sandbox runs, counted from its start."]
-    return _ask(request, id, action, "Set a new deadline", "Set deadline", effects, form)
+    back = reverse("console:sandbox", args=[id])
+    return flows.ask(request, action, "Set a new deadline", "Set deadline", back, effects, form)
 
 
 @page("sandboxes.create", methods=FORM)
@@ -88,16 +89,8 @@ def fork(request: Request, id: str) -> HttpResponseBase:
         return done(request, message, *(("sandbox", copies[0].id) if len(copies) == 1 else ("sandboxes",)))
 
     effects = ["Each copy has this sandbox's files, memory and processes, and its own identity and audit trail."]
-    return _ask(request, id, action, f"Fork the sandbox {id[:8]}", "Fork", effects, form)
-
-
-def _ask(
-    request: Request, id: str, action: flows.Action, heading: str, button: str, effects: list[str], form: forms.Form
-) -> HttpResponseBase:
     back = reverse("console:sandbox", args=[id])
-    return flows.confirm(
-        request, action, heading=heading, button=button, back=back, effects=effects, form=form, danger=False
-    )
+    return flows.ask(request, action, f"Fork the sandbox {id[:8]}", "Fork", back, effects, form)
 
 
 @page("sandboxes.create", methods=WRITE)

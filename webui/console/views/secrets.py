@@ -106,16 +106,9 @@ def rotate(request: Request, name: str) -> HttpResponseBase:
         return done(request, f"The secret {name} has its new value.", "secret", name)
 
     verb = "Rotate" if secret.has_value else "Set"
-    return flows.confirm(
-        request,
-        action,
-        heading=f"{verb} the secret {name}",
-        button=f"{verb} value",
-        back=reverse("console:secret", args=[name]),
-        effects=["Running work sends the new value within a second. The old one is gone."] if secret.has_value else [],
-        form=form,
-        danger=False,
-    )
+    back = reverse("console:secret", args=[name])
+    effects = ["Running work sends the new value within a second. The old one is gone."] if secret.has_value else []
+    return flows.ask(request, action, f"{verb} the secret {name}", f"{verb} value", back, effects, form)
 
 
 @page("secrets.manage", methods=FORM)

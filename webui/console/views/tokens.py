@@ -28,16 +28,9 @@ def new(request: Request, name: str) -> HttpResponseBase:
         seconds = int(form.cleaned_data["days"] or 0) * 86400 or None
         return accounts.show_token(request, *tokens.create(request.caller, name, form.cleaned_data["label"], seconds))
 
-    return flows.confirm(
-        request,
-        action,
-        heading=f"New token for {name}",
-        button="Create token",
-        back=accounts.address(request.caller, account),
-        effects=[f"Whoever has it can do all that the role {account.role.name} permits."],
-        form=form,
-        danger=False,
-    )
+    back = accounts.address(request.caller, account)
+    effects = [f"Whoever has it can do all that the role {account.role.name} permits."]
+    return flows.ask(request, action, f"New token for {name}", "Create token", back, effects, form)
 
 
 @page(methods=FORM)

@@ -154,7 +154,7 @@ def make_folder(request: Request, id: str) -> HttpResponseBase:
         return redirect(_address("sandbox-files", id, path=made.path))
 
     back = _address("sandbox-files", id, path=place)
-    return flows.confirm(request, action, heading="New folder", button="Create", back=back, form=form, danger=False)
+    return flows.ask(request, action, "New folder", "Create", back, [], form)
 
 
 @page("sandboxes.create", methods=FORM)
