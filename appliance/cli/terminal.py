@@ -33,6 +33,11 @@ def attach(client: Client, sandbox_route: str, request: dict[str, Any], *, inter
     except KeyboardInterrupt:
         client.post(f"{route}signal/", {"signal": "SIGKILL"})
         return 128 + signal.SIGINT
+    return exit_code(end)
+
+
+def exit_code(end: dict[str, Any]) -> int:
+    """This process's, for the `end` of a command's stream."""
     if end["truncated"]:
         complain(Problem("the output was cut short: 64 MiB of each stream is kept"))
     return TIMED_OUT if end["timed_out"] else end["exit_code"]

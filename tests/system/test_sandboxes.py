@@ -3,6 +3,7 @@
 import contextlib
 import os
 import pty
+import re
 import subprocess
 import time
 
@@ -142,6 +143,14 @@ def test_the_command_line(appliance, agent):
     done = cli("exec", id, "-i", "--", "sh", "-c", "cat in.bin - | tee out.bin; exit 6", input=b"!")
     assert (done.returncode, done.stdout) == (6, b"\0\xff!")
     assert cli("read", id, "out.bin").stdout == b"\0\xff!"
+
+    server = cli("exec", id, "--background", "--", "sh", "-c", "echo up; exec sleep 300").stdout.decode().strip()
+    eventually(lambda: agent.get(f"sandboxes/{id}/commands/{server}/", wait=1)["stdout"])
+    assert re.search(rf"{server} +user +running +sh -c 'echo up", cli("commands", id).stdout.decode())
+    assert cli("signal", id, server, "hup").returncode == 0
+    done = cli("follow", id, server)
+    assert (done.returncode, done.stdout) == (129, b"up\n")
+    assert b"has already ended" in cli("signal", id, server).stderr
     assert cli("destroy", id).returncode == 0
     assert b"is destroyed" in cli("ls", id).stderr
 

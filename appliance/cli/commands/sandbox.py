@@ -1,5 +1,6 @@
 """`fumehood sandbox` and `fumehood shell`: long-lived sandboxes."""
 
+import shlex
 import signal
 import sys
 from collections.abc import Iterator
@@ -11,11 +12,13 @@ import typer
 from appliance.cli import options
 from appliance.cli.printing import moment, print_table
 from appliance.cli.remote import await_running, connect, segment
+from appliance.errors import Conflict
 
 if TYPE_CHECKING:
     from appliance.cli.client import Client
 
 Id = Annotated[str, typer.Argument(help="The sandbox's id.")]
+CommandId = Annotated[str, typer.Argument(help="The id of one of its commands.")]
 GuestPath = Annotated[str, typer.Argument(help="A path in the sandbox.")]
 SHELL = ["/bin/sh", "-c", "[ -x /bin/bash ] && exec /bin/bash -l; exec /bin/sh -l"]
 
@@ -67,6 +70,7 @@ def execute(
     timeout: options.Timeout = None,
     root: options.Root = False,
     stdin: Annotated[bool, typer.Option("--stdin", "-i", help="Pass standard input on.")] = False,
+    background: Annotated[bool, typer.Option("--background", help="Print the command's id, and do not wait.")] = False,
 ) -> None:
     """Run a command in a sandbox, and exit with its code."""
     from appliance.cli.terminal import attach
@@ -75,7 +79,49 @@ def execute(
     request = options.given(
         command=command, env=options.pairs(env, "--env"), workdir=workdir, timeout=timeout, user=user
     )
-    raise typer.Exit(attach(*_open(id), request, interactive=stdin))
+    if stdin and background:
+        raise typer.BadParameter("--stdin needs this process to stay, so it cannot go with --background")
+    client, route = _open(id)
+    if not background:
+        raise typer.Exit(attach(client, route, request, interactive=stdin))
+    print(client.post(f"{route}commands/", {**request, "background": True})["id"])
+
+
+@sandbox.command()
+def commands(id: Id) -> None:
+    """List its running commands, and the latest that ended."""
+    client, route = _open(id)
+    rows = [
+        (
+            one["id"],
+            one["user"],
+            "running" if one["exit_code"] is None else str(one["exit_code"]),
+            shlex.join(one["command"]),
+        )
+        for one in client.pages(f"{route}commands/")
+    ]
+    print_table(("ID", "USER", "EXIT", "COMMAND"), rows)
+
+
+@sandbox.command()
+def follow(id: Id, command: CommandId) -> None:
+    """Print a command's output from its start, and exit with its code. Ctrl-C leaves it running."""
+    from appliance.cli.following import relay
+    from appliance.cli.terminal import exit_code
+
+    client, route = _open(id)
+    raise typer.Exit(exit_code(relay(client, f"{route}commands/{segment(command)}/stream/")))
+
+
+@sandbox.command("signal")
+def send_signal(
+    id: Id, command: CommandId, name: Annotated[str, typer.Argument(help="Such as INT or SIGKILL.")] = "TERM"
+) -> None:
+    """Send a signal to a command."""
+    client, route = _open(id)
+    request = {"signal": "SIG" + name.upper().removeprefix("SIG")}
+    if not client.post(f"{route}commands/{segment(command)}/signal/", request)["running"]:
+        raise Conflict(f"command {command} has already ended")
 
 
 @sandbox.command()
