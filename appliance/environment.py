@@ -26,3 +26,8 @@ def integer(name: str, default: int) -> int:
     if value != int(value):
         raise Invalid(f"FUMEHOOD_{name} must be a whole number, not {text(name)!r}")
     return int(value)
+
+
+def port() -> int:
+    """Where the web process listens, on 127.0.0.1."""
+    return integer("PORT", 8700)

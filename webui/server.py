@@ -43,4 +43,4 @@ class Server(BaseApplication):
 
 
 def main() -> None:
-    Server(environment.integer("PORT", 8700)).run()
+    Server(environment.port()).run()

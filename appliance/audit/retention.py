@@ -9,8 +9,8 @@ from pathlib import Path
 from django.conf import settings
 from django.db import transaction
 
-from appliance import environment
-from appliance.audit import chain, export, forwarding, signatures, tallies
+from appliance import durable, environment
+from appliance.audit import chain, export, forwarding, tallies
 from appliance.audit.models import Event, Span
 from appliance.audit.signatures import Ledger, Signed
 from appliance.layout import Layout
@@ -94,6 +94,6 @@ def _archive(ledger: Ledger, anchor: Signed | None, end: Signed) -> None:
                 packed.writelines(export.pieces(export.signed_lines(ledger, anchor, end, end.id)))
             file.flush()
             os.fsync(file.fileno())
-        signatures.publish(draft, path)
+        durable.publish(draft, path)
     finally:
         draft.unlink(missing_ok=True)

@@ -12,6 +12,7 @@ from cryptography.exceptions import InvalidSignature, UnsupportedAlgorithm
 from cryptography.hazmat.primitives.asymmetric.ed25519 import Ed25519PrivateKey, Ed25519PublicKey
 from cryptography.hazmat.primitives.serialization import load_pem_public_key
 
+from appliance import durable
 from appliance.audit import form
 from appliance.errors import Invalid
 
@@ -130,22 +131,7 @@ class Ledger:
 
 def write(path: Path, document: dict[str, Any]) -> None:
     """Replace a file of the ledger, durably and in one step. The shared group may read it, and no more."""
-    draft = path.with_suffix(".draft")
-    with draft.open("w") as file:
-        os.fchmod(file.fileno(), 0o640)
-        file.write(json.dumps(document) + "\n")
-        file.flush()
-        os.fsync(file.fileno())
-    publish(draft, path)
-
-
-def publish(draft: Path, path: Path) -> None:
-    draft.replace(path)
-    folder = os.open(path.parent, os.O_RDONLY)
-    try:
-        os.fsync(folder)
-    finally:
-        os.close(folder)
+    durable.write_whole(path, json.dumps(document) + "\n", 0o640)
 
 
 def _read(path: Path) -> Signed | None:

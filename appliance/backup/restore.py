@@ -17,11 +17,10 @@ from typing import IO, Any
 
 import zstandard
 
-from appliance import __version__
+from appliance import __version__, durable
 from appliance.backup import contents, envelope
 from appliance.errors import Conflict, Invalid
 from appliance.layout import FOLDERS, Layout, Owners
-from appliance.machines import files
 
 
 @dataclass(frozen=True)
@@ -160,7 +159,7 @@ def _hand_over(folder: Path, owners: Owners | None) -> None:
 
 def _swap(work: Path, root: Path, names: Sequence[str]) -> Path | None:
     for path in work.rglob("*"):
-        files.sync(path)
+        durable.sync(path)
     aside = Path(tempfile.mkdtemp(prefix=f"replaced-{datetime.now(UTC):%Y%m%dT%H%M%SZ}-", dir=root))
     moves = [(root / name, aside / name) for name in names if os.path.lexists(root / name)]
     # The database comes last, so a restore that a power cut interrupts leaves no appliance that is half of each.
@@ -178,5 +177,5 @@ def _swap(work: Path, root: Path, names: Sequence[str]) -> Path | None:
     finally:
         with suppress(OSError):
             aside.rmdir()
-    files.sync(root)
+    durable.sync(root)
     return aside if aside.exists() else None

@@ -13,7 +13,7 @@ from datetime import UTC, datetime
 from pathlib import Path
 from typing import IO
 
-from appliance import __version__
+from appliance import __version__, durable
 from appliance.audit.signatures import Ledger
 from appliance.backup import contents, envelope
 from appliance.errors import Conflict, NotFound, Unavailable
@@ -62,7 +62,7 @@ def save(layout: Layout, target: Path, lock: envelope.Lock, *, outputs: bool = F
                 envelope.write(written, lock, fill)
                 written.flush()
                 os.fsync(descriptor)
-            os.rename(partial, target)
+            durable.publish(Path(partial), target)
         finally:
             Path(partial).unlink(missing_ok=True)
 

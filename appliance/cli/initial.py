@@ -7,6 +7,7 @@ from pathlib import Path
 
 from appliance import environment
 from appliance.cli.host import as_root, setup_django
+from appliance.durable import write_whole
 from appliance.errors import Conflict, Unavailable
 from appliance.images import build_guest, install_guest
 from appliance.layout import Layout, Owners
@@ -19,7 +20,7 @@ def initialise(layout: Layout) -> None:
     if not layout.session_key.exists():
         write_whole(layout.session_key, secrets.token_urlsafe(50), owner=owners.web if owners else -1)
     base_digest, base_size = install_guest(layout, guest), guest.base_image.stat().st_size
-    write_whole(layout.url, f"http://127.0.0.1:{environment.integer('PORT', 8700)}\n", 0o644)
+    write_whole(layout.url, f"http://127.0.0.1:{environment.port()}\n", 0o644)
 
     setup_django(layout)
     # SQLite would make these 0640 and give its journals the same mode, but all three users write them.
@@ -36,18 +37,6 @@ def initialise(layout: Layout) -> None:
         raise Unavailable(f"cannot write the database {layout.database}: {error}") from None
     finally:
         connection.close()
-
-
-def write_whole(path: Path, text: str, mode: int = 0o600, owner: int = -1) -> None:
-    draft = path.with_name(f".{path.name}.new")
-    draft.unlink(missing_ok=True)
-    with open(os.open(draft, os.O_WRONLY | os.O_CREAT | os.O_EXCL, 0o600), "w") as file:
-        os.fchmod(file.fileno(), mode)
-        os.fchown(file.fileno(), owner, -1)
-        file.write(text)
-        file.flush()
-        os.fsync(file.fileno())
-    draft.replace(path)
 
 
 def _migrate(layout: Layout) -> None:

@@ -95,7 +95,7 @@ def own_ports() -> frozenset[int]:
     more = environment.text("OWN_PORTS").replace(",", " ").split()
     if not all(port.isdecimal() for port in more):
         raise Invalid(f"FUMEHOOD_OWN_PORTS must list port numbers, not {environment.text('OWN_PORTS')!r}")
-    return frozenset({environment.integer("PORT", 8700), *map(int, more)})
+    return frozenset({environment.port(), *map(int, more)})
 
 
 def profile_names() -> list[str]:

@@ -14,6 +14,7 @@ from cryptography.hazmat.primitives.asymmetric import ec
 from cryptography.hazmat.primitives.asymmetric.ed25519 import Ed25519PrivateKey
 from cryptography.hazmat.primitives.asymmetric.x25519 import X25519PrivateKey
 
+from appliance import durable
 from appliance.errors import Unavailable
 from appliance.gateway.certificates import PEM, new_authority, private_pem
 from appliance.layout import Layout
@@ -73,8 +74,4 @@ def _write(path: Path, content: bytes, mode: int, place: Callable[[str, Path], N
         place(draft, path)
     finally:
         Path(draft).unlink(missing_ok=True)
-    folder = os.open(path.parent, os.O_RDONLY)
-    try:
-        os.fsync(folder)
-    finally:
-        os.close(folder)
+    durable.sync(path.parent)

@@ -43,14 +43,6 @@ def checksum(path: Path) -> str:
     return f"{size}:{value:08x}"
 
 
-def sync(path: Path) -> None:
-    descriptor = os.open(path, os.O_RDONLY)
-    try:
-        os.fsync(descriptor)
-    finally:
-        os.close(descriptor)
-
-
 def _extents(source: int, size: int) -> Iterator[tuple[int, int]]:
     end = 0
     while end < size:

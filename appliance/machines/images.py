@@ -8,6 +8,7 @@ import stat
 import tempfile
 from pathlib import Path
 
+from appliance import durable
 from appliance.errors import Invalid, NotFound, Unavailable
 from appliance.machines import files
 from appliance.machines.model import check_digest
@@ -43,9 +44,9 @@ class Images:
             with open(copy, "rb") as file:
                 digest = f"sha256:{hashlib.file_digest(file, 'sha256').hexdigest()}"
             copy.chmod(0o444)
-            files.sync(copy)
+            durable.sync(copy)
             copy.rename(self.path(digest))
-        files.sync(self.folder)
+        durable.sync(self.folder)
         return digest
 
     def remove(self, digest: str) -> None:
@@ -74,7 +75,7 @@ class Images:
                 (partial / "files").rename(target)
             (partial / "link").symlink_to(target.name)
             (partial / "link").rename(self.folder / "guest")
-        files.sync(self.folder)
+        durable.sync(self.folder)
         for old in set(self.folder.glob("guest-*")) - {target}:
             shutil.rmtree(old)
 
@@ -93,4 +94,4 @@ def _adopt(source: Path, target: Path) -> None:
             return
     shutil.copyfile(source, target)
     target.chmod(0o444)
-    files.sync(target)
+    durable.sync(target)

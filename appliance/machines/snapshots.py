@@ -12,6 +12,7 @@ from collections.abc import Iterator
 from dataclasses import asdict, dataclass
 from pathlib import Path
 
+from appliance import durable
 from appliance.errors import Conflict, Invalid, NotFound
 from appliance.machines import files
 from appliance.machines.cell import IMAGE, MEMORY, SCRATCH, STATE, SYSTEM
@@ -110,7 +111,7 @@ class Snapshots:
         for file in own:
             # Every clone's user reads these through a link in its jail. The folder keeps all others out.
             file.chmod(0o644)
-            files.sync(file)
+            durable.sync(file)
         saved = Saved(
             folder=self.folder / name,
             shape=shape,
@@ -125,14 +126,14 @@ class Snapshots:
             checksums={file.name: files.checksum(file) for file in own},
         )
         (draft / MANIFEST).write_text(json.dumps({**asdict(saved), "folder": None}))
-        files.sync(draft / MANIFEST)
-        files.sync(draft)
+        durable.sync(draft / MANIFEST)
+        durable.sync(draft)
         with self._lock:
             with contextlib.suppress(FileNotFoundError):
                 saved.folder.rename(draft.with_name("replaced"))
             draft.rename(saved.folder)
             self._verified[name] = _marks(saved)
-        files.sync(self.folder)
+        durable.sync(self.folder)
         return saved
 
     def drop(self, name: str) -> None:

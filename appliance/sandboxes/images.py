@@ -9,7 +9,7 @@ from django.db.models import QuerySet
 from appliance import schemas
 from appliance.access import bounds, changes, references
 from appliance.access.callers import Caller, guarded, service
-from appliance.errors import Conflict, NotFound, Unauthenticated
+from appliance.errors import Conflict, NotFound
 from appliance.sandboxes import host, services, uploads, work
 from appliance.sandboxes.models import Image, ImageJob
 from appliance.sandboxes.states import State
@@ -100,8 +100,7 @@ def job(caller: Caller, id: str, wait: float = 0) -> ImageJob:
             if found.ended_at or left <= 0:
                 return found
             pause(min(left, work.RECHECK_SECONDS))
-            if not caller.still_valid():
-                raise Unauthenticated("the token or its account is no longer valid")
+            caller.confirm()
     raise NotFound(f'there is no image job "{id[:100]}"')
 
 

@@ -10,6 +10,7 @@ from appliance.errors import NotFound
 from appliance.sandboxes import work
 from appliance.sandboxes.models import Kind, Sandbox
 
+DEFAULT_DAYS = 30  # For which they are kept.
 STREAMS = ("stdout", "stderr")
 PIECE = 1 << 18
 

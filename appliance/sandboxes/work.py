@@ -8,7 +8,7 @@ from django.db.models import QuerySet
 from appliance.access import bounds
 from appliance.access.callers import Caller, service
 from appliance.access.models import Account
-from appliance.errors import NotFound, Unauthenticated
+from appliance.errors import NotFound
 from appliance.sandboxes import transitions
 from appliance.sandboxes.models import Kind, Sandbox
 from appliance.sandboxes.states import UNFINISHED, State
@@ -66,8 +66,7 @@ def watch(caller: Caller, kind: str, id: str, seconds: float) -> Iterator[Sandbo
             if left <= 0:
                 return
             wait(min(left, RECHECK_SECONDS))
-            if not caller.still_valid():
-                raise Unauthenticated("the token or its account is no longer valid")
+            caller.confirm()
 
 
 def wait_until(caller: Caller, kind: str, id: str, reached: Callable[[Sandbox], bool], seconds: float) -> Sandbox:

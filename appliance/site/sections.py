@@ -17,6 +17,7 @@ from appliance.audit import forwarding, retention
 from appliance.egress import grants, mirrors, profiles
 from appliance.errors import Fault, Forbidden, Invalid, NotFound
 from appliance.policy.hosts import is_address
+from appliance.sandboxes import outputs
 from appliance.store.models import Setting
 
 Value = dict[str, Any]
@@ -87,7 +88,7 @@ SECTIONS = {
     "mirrors": Section(mirrors.SCHEMA, _mirrors),
     "retention": Section(
         schemas.record({"output_days": _DAYS, "audit_days": _DAYS}),
-        defaults={"output_days": 30, "audit_days": retention.DEFAULT_DAYS},
+        defaults={"output_days": outputs.DEFAULT_DAYS, "audit_days": retention.DEFAULT_DAYS},
     ),
     "siem": Section(forwarding.SCHEMA, _siem, by_entry=False),
     "sign_in": Section(

@@ -32,7 +32,7 @@ def up(
     """Run the whole appliance in the foreground."""
     from appliance.cli import up
 
-    port = environment.integer("PORT", 8700) if port is None else port
+    port = environment.port() if port is None else port
     up.up(Layout(data) if data else Layout.configured(), port, runtime or environment.text("RUNTIME", "auto"), demo)
 
 

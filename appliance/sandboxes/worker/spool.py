@@ -1,8 +1,8 @@
 """Copies a task's output from its guest into files. Their sizes are the offsets, so a new worker goes on from there."""
 
-import os
 import threading
 
+from appliance import durable
 from appliance.machines.guest import Guest, Output
 from appliance.sandboxes import host
 from appliance.sandboxes.models import Sandbox
@@ -50,8 +50,4 @@ class Spool:
             self.closed = True
         written = [self.task.folder / stream for stream in STREAMS if size_of(self.task, stream)]
         for path in [*written, self.task.folder] if written else []:
-            descriptor = os.open(path, os.O_RDONLY)
-            try:
-                os.fsync(descriptor)
-            finally:
-                os.close(descriptor)
+            durable.sync(path)

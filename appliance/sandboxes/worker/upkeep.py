@@ -16,13 +16,12 @@ from django.utils import timezone
 from huey import crontab
 
 from appliance.audit import chain, retention, verification
-from appliance.sandboxes import uploads
+from appliance.sandboxes import outputs, uploads
 from appliance.sandboxes.models import InputFile, Sandbox, Upload
 from appliance.sandboxes.queue import huey
 from appliance.sandboxes.states import UNFINISHED
 from appliance.store.models import Setting
 
-DEFAULT_OUTPUT_DAYS = 30
 BATCH = 500
 
 
@@ -56,7 +55,7 @@ def verify_chain() -> None:
 
 
 def prune_outputs(now: datetime) -> None:
-    days = Setting.read("retention", {}).get("output_days", DEFAULT_OUTPUT_DAYS)
+    days = Setting.read("retention", {}).get("output_days", outputs.DEFAULT_DAYS)
     old = Sandbox.objects.filter(outputs_pruned=False, ended_at__lt=now - timedelta(days=days))
     while ids := list(old.values_list("id", flat=True)[:BATCH]):
         for id in ids:
