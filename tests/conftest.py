@@ -3,6 +3,11 @@ import pytest
 pytest_plugins = ["tests.accounts", "tests.system.fixtures"]
 
 
+@pytest.fixture(scope="session")
+def django_db_modify_db_settings():
+    """Each test process has a data folder of its own, where the programs that it starts must find the database."""
+
+
 @pytest.hookimpl(trylast=True)
 def pytest_collection_modifyitems(items):
     """Files with the longest tests go first, so that the two test processes end at about the same time."""

@@ -39,7 +39,9 @@ def test_arguments_and_environment_arrive_as_they_are(guest):
 
 def test_a_command_inherits_no_descriptor_and_no_ignored_signal(guest):
     assert sh(guest, ["ls", "/proc/self/fd"]).split() == ["0", "1", "2", "3"]
-    assert sh(guest, ["grep", "SigIgn", "/proc/self/status"]).endswith("0" * 16)
+    ignored = int(sh(guest, ["grep", "SigIgn", "/proc/self/status"]).split()[1], 16)
+    # The C library keeps signals 32 and 33 from every program, and `make` passes them on ignored.
+    assert [number for number in signal.valid_signals() if ignored >> (number - 1) & 1] == []
 
 
 @pytest.mark.parametrize(
