@@ -51,7 +51,7 @@ bundle: setup
 
 test-install: setup-tests
 	@scripts/install-packages scripts/packages/bundle.txt
-	$(BIN)/pytest -m install tests/install $(ARGS)
+	$(BIN)/pytest -n 2 --dist loadfile -m install tests/install $(ARGS)
 
 screenshots: setup-tests
 	$(BIN)/python -m tests.console.screenshots $(ARGS)

@@ -165,9 +165,9 @@ class Machine(Host):
         # systemd's own patience is too short for an emulated machine on a busy host.
         kernel += " systemd.default_timeout_start_sec=900 systemd.default_device_timeout_sec=900"
         kernel += "".join(f" systemd.mask={unit}" for unit in ("serial-getty@ttyS0.service", "getty.target"))
-        command = [
+        command = [  # One CPU, for the reason given in tests/kvmhost/hosts.py.
             *(find_qemu(), "-M", "q35", "-accel", "tcg"),
-            *("-cpu", CPU, "-smp", "2", "-m", "4096", "-nodefaults", "-display", "none", "-no-reboot"),
+            *("-cpu", CPU, "-smp", "1", "-m", "4096", "-nodefaults", "-display", "none", "-no-reboot"),
             *("-kernel", "vmlinuz", "-initrd", "initrd.img", "-append", kernel, "-serial", "file:console.log"),
             *("-drive", "file=disk,format=raw,if=virtio,cache=unsafe"),
             *("-drive", f"file={self.bundle},format=raw,if=virtio,readonly=on"),
