@@ -8,7 +8,7 @@ import stat
 import tarfile
 import tempfile
 from collections.abc import Iterator
-from contextlib import closing
+from contextlib import ExitStack, closing
 from datetime import UTC, datetime
 from pathlib import Path
 from typing import IO
@@ -18,6 +18,7 @@ from appliance.audit.signatures import Ledger
 from appliance.backup import contents, envelope
 from appliance.errors import Conflict, NotFound, Unavailable
 from appliance.layout import Layout
+from appliance.privileges import as_database_owner
 
 
 def check(layout: Layout, target: Path) -> None:
@@ -77,17 +78,21 @@ def _snapshot(layout: Layout, copy: Path) -> dict[str, bytes]:
     while True:
         anchor = ledger.anchor()
         checkpoints = {name: file.read() for name, file in _files(layout, "checkpoints")}
-        _copy_database(layout.database, copy)
+        _copy_database(layout, copy)
         if ledger.anchor() == anchor:
             return checkpoints
 
 
-def _copy_database(database: Path, copy: Path) -> None:
+def _copy_database(layout: Layout, copy: Path) -> None:
     try:
-        with closing(sqlite3.connect(database, timeout=60)) as live, closing(sqlite3.connect(copy)) as target:
-            live.backup(target)  # In one step, which sees one moment and holds up no writer.
+        with ExitStack() as opened:
+            with as_database_owner(layout):
+                live = opened.enter_context(closing(sqlite3.connect(layout.database, timeout=60)))
+                live.execute("PRAGMA schema_version")  # The first read opens the journal's files.
+            # In one step, which sees one moment and holds up no writer.
+            live.backup(opened.enter_context(closing(sqlite3.connect(copy))))
     except sqlite3.Error as error:
-        raise Unavailable(f"cannot copy {database} to {copy.parent}: {error}") from None
+        raise Unavailable(f"cannot copy {layout.database} to {copy.parent}: {error}") from None
 
 
 def _files(layout: Layout, part: str) -> Iterator[tuple[str, IO[bytes]]]:

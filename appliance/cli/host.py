@@ -1,13 +1,12 @@
 """What host commands share: they touch the data folder, and so need Django."""
 
 import os
-from collections.abc import Iterator
-from contextlib import contextmanager
 from pathlib import Path
 
 from appliance import environment
 from appliance.errors import Unavailable
 from appliance.layout import INSTALLED_ROOT, Layout, latest_pointer
+from appliance.privileges import leave_root
 
 
 def local_layout() -> Layout:
@@ -17,24 +16,6 @@ def local_layout() -> Layout:
             if os.path.isdir(folder / "db"):
                 return Layout(Path(os.path.realpath(folder)))
     return Layout.configured()
-
-
-def leave_root(layout: Layout) -> None:
-    """Act as the database's owner. Other users write that folder, and could point root at any file through it."""
-    if os.geteuid() == 0 and (folder := layout.database.parent.stat()).st_uid:
-        os.setegid(folder.st_gid)
-        os.seteuid(folder.st_uid)
-
-
-@contextmanager
-def as_root() -> Iterator[None]:
-    """Undoes `leave_root` for a while."""
-    user = os.geteuid()
-    os.seteuid(os.getuid())
-    try:
-        yield
-    finally:
-        os.seteuid(user)
 
 
 def setup_django(layout: Layout | None = None, settings: str = "webui.settings") -> None:

@@ -6,11 +6,12 @@ import sys
 from pathlib import Path
 
 from appliance import environment
-from appliance.cli.host import as_root, setup_django
+from appliance.cli.host import setup_django
 from appliance.durable import write_whole
 from appliance.errors import Conflict, Unavailable
 from appliance.images import build_guest, install_guest
 from appliance.layout import Layout, Owners
+from appliance.privileges import as_root
 
 
 def initialise(layout: Layout) -> None:

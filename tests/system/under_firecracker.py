@@ -6,6 +6,7 @@ import subprocess
 import time
 from pathlib import Path
 
+import pyrage
 import pytest
 
 from appliance.machines import cgroups
@@ -59,6 +60,14 @@ def test_only_the_launcher_is_root_and_the_others_keep_to_their_own(appliance):
     ask = "import sys; from appliance.machines.client import Launcher; Launcher(sys.argv[1]).%s('0' * 20)"
     assert "may not ask the launcher for egress" in attempt("web", ask % "egress", layout.launcher_socket)
     assert "may not ask the launcher for agent" in attempt("gateway", ask % "agent", layout.launcher_socket)
+
+
+def test_root_takes_a_backup_across_the_users_folders(appliance, tmp_path):
+    recipient = pyrage.x25519.Identity.generate().to_public()
+    done = appliance.cli("backup", tmp_path / "backup", "--recipient", recipient)
+    assert (done.returncode, done.stderr) == (0, b"")
+    assert (tmp_path / "backup").stat().st_uid == 0
+    assert [event["kind"] for event in appliance.admin.events(kind="backup")] == ["backup.started"]
 
 
 def test_a_sandbox_pauses_resumes_and_forks(appliance):

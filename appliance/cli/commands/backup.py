@@ -13,6 +13,7 @@ from appliance.cli import options
 from appliance.cli.host import local_layout, setup_django
 from appliance.errors import Invalid, Problem, Unavailable
 from appliance.layout import Layout, Owners
+from appliance.privileges import as_root
 
 BROKEN_CHAIN = 3
 
@@ -41,8 +42,9 @@ def backup(
     else:
         lock = envelope.Lock.with_passphrase(_passphrase(passphrase_file, confirm=True))
     _record(layout, "backup.started", file=str(file), recipients=recipient or [])
-    save.save(layout, file, lock, outputs=outputs, images=images)
-    print(f"Wrote {file} ({file.stat().st_size / 2**20:.1f} MiB).")
+    with as_root():  # Only root can read the keys as well as the database.
+        save.save(layout, file, lock, outputs=outputs, images=images)
+        print(f"Wrote {file} ({file.stat().st_size / 2**20:.1f} MiB).")
 
 
 def restore(
