@@ -13,8 +13,9 @@ log = logging.getLogger(__name__)
 
 _LINGER = 0.05  # An event that nobody waits for takes the next group, or leaves on its own after this long.
 _RETRY = 0.5
-# Under load a group is gathered for as long as it grows, in steps of so many seconds, up to so many steps.
-_GATHER_STEP, _GATHER_STEPS = 0.001, 4
+# Under load a group waits for as many requests as were under way at the last commit, but only about as long as it
+# takes to serve that many. Large groups share one commit, and keep the code of each step in the CPU's caches.
+_GATHER_EACH, _GATHER_MOST = 0.0004, 0.012
 _CROWD = 3  # so many waiting at once is load
 
 _Entry = tuple[Event, asyncio.Future[int] | None, Callable[[int], None] | None]
@@ -33,8 +34,9 @@ class Journal:
         self._loop = asyncio.get_running_loop()
         self._entries: list[_Entry] = []
         self._trips: dict[str, str] = {}
-        self._busy = self._gathering = self._crowded = False
-        self._waiting = self._being_served = 0
+        self._busy = False
+        self._waiting = self._being_served = self._expected = 0
+        self._gathering: asyncio.Handle | None = None
         self._timer: asyncio.TimerHandle | None = None
         self._groups: queue.SimpleQueue[tuple[list[_Entry], dict[str, str]] | None] = queue.SimpleQueue()
         threading.Thread(target=self._work, name="journal", daemon=True).start()
@@ -48,9 +50,7 @@ class Journal:
         future = self._loop.create_future()
         self._entries.append((event, future, abandoned))
         self._waiting += 1
-        if not (self._busy or self._gathering):
-            self._gathering = True
-            self._loop.call_soon(self._gather)
+        self._gather()
         return future
 
     def note(self, event: Event) -> None:
@@ -80,15 +80,23 @@ class Journal:
 
         self._timer = self._timer or self._loop.call_later(seconds, ring)
 
-    def _gather(self, before: int = 0, steps: int = 0) -> None:
-        """A commit costs as much as several requests. A request on its own is never kept waiting."""
-        self._gathering = self._crowded and self._waiting > before and steps < _GATHER_STEPS
+    def _gather(self) -> None:
+        """Requests that come one or two at a time are not kept waiting."""
+        if self._busy:
+            return
+        if self._waiting == self._expected:
+            self._stop_gathering()
+        if not self._gathering:
+            wait = min(self._expected * _GATHER_EACH, _GATHER_MOST) if self._waiting < self._expected else 0
+            self._gathering = self._loop.call_later(wait, self._send)
+
+    def _stop_gathering(self) -> None:
         if self._gathering:
-            self._loop.call_later(_GATHER_STEP, self._gather, self._waiting, steps + 1)
-        else:
-            self._send()
+            self._gathering.cancel()
+            self._gathering = None
 
     def _send(self) -> None:
+        self._stop_gathering()
         if not self._busy and (self._entries or self._trips):
             self._groups.put((self._entries, self._trips))
             self._entries, self._trips, self._busy = [], {}, True
@@ -132,12 +140,12 @@ class Journal:
                     future.set_result(id)
                 elif abandoned:
                     abandoned(id)
-        self._crowded = self._being_served + self._waiting >= _CROWD
+        under_way = self._being_served + self._waiting
+        self._expected = under_way if under_way >= _CROWD else 0
         if self._trips and not trips:
             self._send()
         elif self._waiting:
-            if not self._gathering:
-                self._gather()
+            self._gather()
         elif self._entries or self._trips:
             self._later(_RETRY if ids is None or trips else _LINGER)
 

@@ -56,6 +56,7 @@ class Gateway:
             _, most = resource.getrlimit(resource.RLIMIT_NOFILE)
             resource.setrlimit(resource.RLIMIT_NOFILE, (most, most))
             gc.freeze()  # What was imported need not be walked at every collection.
+            gc.set_threshold(20_000)  # Nor what one group of requests holds while it waits for its commit.
             for number in (signal.SIGTERM, signal.SIGINT):
                 self._loop.add_signal_handler(number, self._stopping.set)
         with contextlib.closing(self._loop):
