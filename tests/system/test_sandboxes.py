@@ -12,6 +12,7 @@ import pytest
 
 from appliance.errors import Conflict, Forbidden, NotFound
 from tests.machines.launchers import eventually
+from tests.system.appliance import Appliance
 
 pytestmark = pytest.mark.vm
 
@@ -115,15 +116,23 @@ def test_forks_are_independent_copies(agent, service):
     assert [len(agent.events(sandbox=id, kind="egress.request")) for id in (parent, first, second)] == [0, 1, 0]
 
 
-def test_a_hundred_streams_are_served_and_those_past_the_limit_are_refused(appliance, agent):
+@pytest.fixture
+def narrow():
+    """Its limit gives one account a hundred streams. Each further one slows an emulated guest."""
+    with Appliance(STREAMS=134) as appliance:
+        yield appliance
+
+
+def test_a_hundred_streams_are_served_and_those_past_the_limit_are_refused(narrow):
+    appliance, agent = narrow, narrow.agent("streaming")
     id = agent.sandbox()
     command = agent.execute(id, "echo open; cat", background=True, stdin=True)["id"]
     route = f"sandboxes/{id}/commands/{command}/"
     many = httpx.Client(base_url=agent.http.base_url, headers=agent.http.headers, timeout=120, limits=httpx.Limits())
     with many, contextlib.ExitStack() as held:
-        replies = [held.enter_context(many.stream("GET", f"{route}stream/")) for _ in range(151)]
-        assert [reply.status_code for reply in replies] == [200] * 150 + [429]
-        assert "limit of 150 open streams" in replies.pop().read().decode()
+        replies = [held.enter_context(many.stream("GET", f"{route}stream/")) for _ in range(101)]
+        assert [reply.status_code for reply in replies] == [200] * 100 + [429]
+        assert "limit of 100 open streams" in replies.pop().read().decode()
         assert httpx.get(appliance.url, follow_redirects=True).status_code == 200
         replies.pop().close()
         eventually(lambda: agent.http.post(f"{route}signal/", json={"signal": "SIGKILL"}).is_success)
