@@ -3,18 +3,22 @@
 import contextlib
 import time
 
+from appliance import environment
 from appliance.machines.client import Launcher, LauncherDown, Shape
 from appliance.machines.guest import Guest
 
-BOOT_SECONDS = 300.0
+
+def boot_seconds() -> float:
+    return environment.number("BOOT_SECONDS", 180)
 
 
 def build_template(launcher: Launcher, vm_id: str, shape: Shape) -> None:
     """Runs in the worker, because it talks to a guest and the launcher never does. The VM sees no task's data."""
+    patience = 2 * boot_seconds()  # It often boots beside the task that asked for it.
     try:
-        launcher.start(vm_id, shape, time.time() + 2 * BOOT_SECONDS, cold=True)
+        launcher.start(vm_id, shape, time.time() + 2 * patience, cold=True)
         guest = Guest(lambda: launcher.agent(vm_id))
-        guest.wait_ready(BOOT_SECONDS)
+        guest.wait_ready(patience)
         guest.warm_up()
         launcher.save_template(vm_id)
     finally:

@@ -8,10 +8,10 @@ from datetime import timedelta
 from django.db import transaction
 from django.utils import timezone
 
-from appliance import environment
 from appliance.errors import Conflict, NotFound, Problem, Unavailable
 from appliance.machines.client import LauncherDown, Machine
 from appliance.machines.guest import Guest, GuestFault
+from appliance.machines.templates import boot_seconds
 from appliance.sandboxes import host, outfit, transitions, uploads
 from appliance.sandboxes.models import Sandbox
 from appliance.sandboxes.states import State
@@ -101,7 +101,7 @@ def _snapshot_parent(copy: Sandbox) -> None:
 
 def _await_agent(guest: Guest, sandbox: Sandbox, start_kind: str) -> None:
     try:
-        guest.wait_ready(environment.number("BOOT_SECONDS", 180) / (1 if start_kind == "boot" else 4))
+        guest.wait_ready(boot_seconds() / (1 if start_kind == "boot" else 4))
     except (GuestFault, NotFound):
         # One lost VM says nothing about its template; a second one does.
         if start_kind == "restore" and not sandbox.snapshot_id and sandbox.attempts > 1:
