@@ -14,8 +14,8 @@ from pathlib import Path
 from appliance.images import debian
 from appliance.images.cache import cached, fingerprint
 from appliance.machines.programs import find_program, run_program
-from appliance.machines.qemu import clock_arguments, find_qemu
-from tests.kvmhost.hosts import CPU
+from appliance.machines.qemu import find_qemu
+from tests.kvmhost.hosts import CPU, NO_AVX, quick_kernel
 
 # No Python, so the installer has to bring its own. sshd is for the control node's turn.
 CONTAINER = ("systemd", "systemd-sysv", "dbus", "mount", "openssh-server")
@@ -161,7 +161,7 @@ class Machine(Host):
 
     def _boot(self):
         ours, theirs = socket.socketpair()
-        kernel = f"root=/dev/vda rw console=ttyS0 quiet mitigations=off init_on_alloc=0 {clock_arguments()}"
+        kernel = f"root=/dev/vda rw systemd.setenv={NO_AVX} {quick_kernel(slow_clock=4)}"
         # systemd's own patience is too short for an emulated machine on a busy host.
         kernel += " systemd.default_timeout_start_sec=900 systemd.default_device_timeout_sec=900"
         kernel += "".join(f" systemd.mask={unit}" for unit in ("serial-getty@ttyS0.service", "getty.target"))

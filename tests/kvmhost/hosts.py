@@ -30,6 +30,13 @@ CPU = "EPYC,check=off,+svm,+npt,family=32"
 NO_AVX = "GLIBC_TUNABLES=glibc.cpu.hwcaps=-AVX2,-AVX_Fast_Unaligned_Load"  # QEMU emulates it slowly.
 
 
+def quick_kernel(slow_clock):
+    """Arguments for an emulated host's kernel. Its clock runs `slow_clock` times slower than ours."""
+    clock = re.sub(r"(?<=khz=)\d+", lambda rate: str(int(rate[0]) * slow_clock), clock_arguments())
+    # Without random addresses, QEMU can reuse for one process the code that it translated for another.
+    return f"console=ttyS0 quiet mitigations=off init_on_alloc=0 norandmaps {clock}"
+
+
 def is_direct():
     """Whether this very host will do. The appliance's other users must be able to reach the code."""
     fit = all(fact.ok for fact in host.facts() if fact.name in ("KVM", "cgroups", "root"))
@@ -94,9 +101,7 @@ def _run_emulated(command, work, results, output, timeout, memory_mib, slow_cloc
     with open(work / "results", "wb") as file:
         file.truncate(256 << 20)
     drives = [f"file={build_root(guest)},readonly=on", "file=disk,cache=unsafe", "file=results"]
-    clock = re.sub(r"(?<=khz=)\d+", lambda rate: str(int(rate[0]) * slow_clock), clock_arguments())
-    # Without random addresses, QEMU can reuse for one process the code that it translated for another.
-    arguments = f"console=ttyS0 quiet panic=-1 reboot=t pci=off mitigations=off init_on_alloc=0 norandmaps {clock}"
+    arguments = f"panic=-1 reboot=t pci=off {quick_kernel(slow_clock)}"
     qemu = [find_qemu(), "-nodefaults", "-no-user-config", "-no-reboot", "-display", "none", "-accel", "tcg"]
     # One CPU: with two, QEMU can run stale code while the kernel patches itself, as it does for each VM, and it panics.
     qemu += ["-M", "microvm", "-cpu", CPU, "-smp", "1", "-m", str(memory_mib)]
