@@ -100,9 +100,7 @@ def guests_share(launcher, ca_pem):
     guest.warm_up()
     time.sleep(0.25)
     began = time.perf_counter()
-    with guest:
-        guest.wait_ready(120)
-        guest.prepare(vm_id, ca_pem=ca_pem, env={}, files={})
+    guest.prepare(vm_id, ca_pem=ca_pem, env={}, files={})
     assert guest.run(["true"]).exit.code == 0
     seconds = time.perf_counter() - began
     launcher.stop(vm_id)

@@ -20,7 +20,7 @@ from appliance.sandboxes.queue import JsonSerializer
 from appliance.sandboxes.states import ACTIVE
 from appliance.sandboxes.worker import pause, steps, upkeep
 from appliance.sandboxes.worker.pool import Pool, Spare
-from appliance.sandboxes.worker.reconciler import Reconciler
+from appliance.sandboxes.worker.reconciler import Reconciler, _has_cpu_to_spare
 from appliance.sandboxes.worker.starter import Starter
 from tests.accounts import CODER, make_caller
 
@@ -188,6 +188,15 @@ def test_the_pool_gives_each_vm_once_and_yields_to_memory(base_image, monkeypatc
     assert pool.vm_ids() == {"b"}
     assert pool.next_job(shape, 100, quiet=True) is None
     assert pool.next_job(shape, 600, quiet=True) == shape
+
+
+@pytest.mark.parametrize(("cpus", "age", "refills"), [(2, 0, False), (2, 5, True), (8, 0, True)])
+def test_a_small_host_refills_its_pool_after_a_tasks_first_moments(monkeypatch, cpus, age, refills):
+    now = timezone.now()
+    monkeypatch.setattr(timezone, "now", lambda: now)
+    monkeypatch.setattr(os, "cpu_count", lambda: cpus)
+    assert _has_cpu_to_spare([Sandbox(state="running", started_at=now - timedelta(seconds=age))]) == refills
+    assert not _has_cpu_to_spare([Sandbox(state="starting")])
 
 
 def test_retention_removes_old_outputs_and_keeps_the_record(agent):

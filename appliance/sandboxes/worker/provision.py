@@ -35,7 +35,8 @@ def provision(sandbox: Sandbox) -> None:
     try:
         start_kind = _start_vm(sandbox)
         with host.guest(sandbox.vm_id) as guest:
-            _await_agent(guest, sandbox, start_kind)
+            if start_kind != "pool":  # A spare has answered already.
+                _await_agent(guest, sandbox, start_kind)
             outfit.prepare(guest, sandbox)
             if sandbox.is_task:
                 _put_inputs(guest, sandbox)

@@ -29,6 +29,7 @@ log = logging.getLogger(__name__)
 
 TICK_SECONDS = 0.5
 SURVEY_SECONDS = 2.0
+YOUNG_SECONDS = 0.4
 LOW_MEMORY_MIB = 512
 MOST_SLOW_STEPS, MOST_SLOW_STEPS_EACH = 12, 4  # Collecting and pausing, which a guest can draw out; and for one owner.
 
@@ -163,7 +164,7 @@ class Reconciler:
             room = 0
         shape = pool.favourite(self.default_shape)
         pool.shed(room, shape)
-        quiet = queue_is_empty and not any(sandbox.state == State.STARTING for sandbox in active)
+        quiet = queue_is_empty and _has_cpu_to_spare(active)
         if job := pool.next_job(shape, room - pool.memory_mib(), quiet):
             steps.refill(job)
 
@@ -173,6 +174,14 @@ class Reconciler:
         for vm_id in self.vm_ids - wanted:
             steps.dispatch(steps.destroy_vm, vm_id)
         self.vm_ids = wanted
+
+
+def _has_cpu_to_spare(active: list[Sandbox]) -> bool:
+    """On a small host, making a spare would slow down the very work that has just taken one."""
+    if any(sandbox.state == State.STARTING for sandbox in active):
+        return False
+    ages = [abs((timezone.now() - sandbox.started_at).total_seconds()) for sandbox in active if sandbox.started_at]
+    return sum(age < YOUNG_SECONDS for age in ages) < max(host.starting_limit() // 2, 1)
 
 
 def _dispatch_slow(step: Callable[..., Any], sandbox: Sandbox, active: list[Sandbox]) -> None:
