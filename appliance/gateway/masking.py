@@ -54,8 +54,8 @@ class Masker:
     def feed(self, data: bytes, last: bool = False) -> bytes:
         """All but the end of an unfinished line. No secret has a line break."""
         seen = self._held + data
-        masked = self._mask.apply(seen, self._held_masked + data)
-        self.found = self.found or masked != seen
+        masked = self._mask.apply(seen, None if self._held_masked == self._held else self._held_masked + data)
+        self.found = self.found or masked != seen  # They are mostly one object, which compares at once.
         window = max(0, len(seen) - self._mask.longest + 1)
         return self._pass(seen, masked, len(seen) if last else max(window, seen.rfind(b"\n", window) + 1))
 
