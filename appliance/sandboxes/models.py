@@ -93,6 +93,7 @@ class Sandbox(models.Model):
     ending = models.CharField(max_length=10, blank=True)  # The final state that the worker is bringing it to.
     error = models.TextField(blank=True)
     attempts = models.IntegerField(default=0)
+    interruptions = models.IntegerField(default=0)  # Starts that the worker lost. They are not attempts.
     vm_id = models.CharField(max_length=20, blank=True)
     runtime = models.CharField(max_length=16, blank=True)
     start_kind = models.CharField(max_length=8, blank=True)  # pool, restore or boot

@@ -100,7 +100,8 @@ def resume(caller: Caller, id: str, timeout: int | None = None) -> Sandbox:
     timeout = _recheck(caller, sandbox, timeout)
     _require_place(caller)
     caller.record("sandbox.resuming", **sandbox.event_fields, timeout=timeout)
-    transitions.move(sandbox, state=State.QUEUED, timeout=timeout, token_id=caller.token_id, attempts=0, error="")
+    afresh = {"attempts": 0, "interruptions": 0, "error": ""}
+    transitions.move(sandbox, state=State.QUEUED, timeout=timeout, token_id=caller.token_id, **afresh)
     return sandbox
 
 

@@ -108,7 +108,7 @@ def random_kills(rig, tasks):
     assert set(states(done)) <= {"succeeded", "error"}
     for task in done:
         assert task["state"] == "succeeded" or "VM was lost" in task["error"] or "3 attempts" in task["error"], task
-    assert states(done).get("error", 0) <= kills["vm"] + kills["worker"]
+    assert states(done).get("error", 0) <= kills["vm"]
     return f"{states(done)} after the kills {dict(kills)}"
 
 

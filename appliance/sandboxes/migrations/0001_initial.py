@@ -87,6 +87,7 @@ class Migration(migrations.Migration):
                 ("ending", models.CharField(blank=True, max_length=10)),
                 ("error", models.TextField(blank=True)),
                 ("attempts", models.IntegerField(default=0)),
+                ("interruptions", models.IntegerField(default=0)),
                 ("vm_id", models.CharField(blank=True, max_length=20)),
                 ("runtime", models.CharField(blank=True, max_length=16)),
                 ("start_kind", models.CharField(blank=True, max_length=8)),

@@ -39,6 +39,7 @@ class Pool:
         self._in_making: dict[str, Shape] = {}
         self._recent: deque[Shape] = deque(maxlen=20)
         self._untemplated: deque[Shape] = deque(maxlen=8)
+        self._doubted: set[Shape] = set()
         self._retry_at = 0.0
 
     def vm_ids(self) -> set[str]:
@@ -62,6 +63,16 @@ class Pool:
         with self._lock:
             if shape not in self._untemplated:
                 self._untemplated.append(shape)
+
+    def doubt_template(self, shape: Shape) -> bool:
+        """Notes a clone that never answered. One says nothing about its template; True for the second in a row."""
+        with self._lock:
+            self._doubted ^= {shape}
+            return shape not in self._doubted
+
+    def trust_template(self, shape: Shape) -> None:
+        with self._lock:
+            self._doubted.discard(shape)
 
     def favourite(self, default: Shape | None) -> Shape | None:
         """The shape to keep spares of: the commonest of late."""

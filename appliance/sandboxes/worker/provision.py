@@ -19,6 +19,7 @@ from appliance.sandboxes.worker.pause import paused_until
 from appliance.sandboxes.worker.pool import pool
 
 ATTEMPTS = 3
+INTERRUPTIONS = 10  # They are seldom the doing of the work, but work that does bring the worker down must end.
 STARTING_SECONDS = 1800
 GRACE_SECONDS = 300  # The launcher ends a VM this long after its deadline, if no worker has.
 
@@ -42,21 +43,28 @@ def provision(sandbox: Sandbox) -> None:
                 _put_inputs(guest, sandbox)
         host.launcher().set_deadline(sandbox.vm_id, time.time() + sandbox.timeout + GRACE_SECONDS)
     except LauncherDown:
-        requeue(sandbox, attempts=sandbox.attempts - 1)
+        _requeue(sandbox, attempts=sandbox.attempts - 1)
     except (Unavailable, NotFound, OSError) as error:
-        requeue(sandbox, str(error))
+        if sandbox.attempts < ATTEMPTS:
+            _requeue(sandbox)
+        else:
+            _give_up(sandbox, f"it could not be started in {ATTEMPTS} attempts: {error}")
     except Problem as error:
         _give_up(sandbox, str(error))
     else:
         _run(sandbox, start_kind)
 
 
-def requeue(sandbox: Sandbox, cause: str = "", attempts: int | None = None) -> None:
-    attempts = sandbox.attempts if attempts is None else attempts
-    if attempts >= ATTEMPTS:
-        _give_up(sandbox, f"it could not be started in {ATTEMPTS} attempts: {cause}")
+def recover(sandbox: Sandbox) -> None:
+    """For a start that the worker lost."""
+    if sandbox.interruptions + 1 < INTERRUPTIONS:
+        _requeue(sandbox, attempts=sandbox.attempts - 1, interruptions=sandbox.interruptions + 1)
     else:
-        transitions.move(sandbox, state=State.QUEUED, vm_id="", attempts=attempts)
+        _give_up(sandbox, f"the worker was interrupted {INTERRUPTIONS} times while it started this")
+
+
+def _requeue(sandbox: Sandbox, **counts: int) -> None:
+    transitions.move(sandbox, state=State.QUEUED, vm_id="", **counts)
 
 
 def _give_up(sandbox: Sandbox, why: str) -> None:
@@ -101,13 +109,15 @@ def _snapshot_parent(copy: Sandbox) -> None:
 
 
 def _await_agent(guest: Guest, sandbox: Sandbox, start_kind: str) -> None:
+    from_template = start_kind == "restore" and not sandbox.snapshot_id
     try:
         guest.wait_ready(boot_seconds() / (1 if start_kind == "boot" else 4))
     except (GuestFault, NotFound):
-        # One lost VM says nothing about its template; a second one does.
-        if start_kind == "restore" and not sandbox.snapshot_id and sandbox.attempts > 1:
+        if from_template and pool.doubt_template(sandbox.shape):
             host.launcher().drop_template(sandbox.shape)
         raise
+    if from_template:
+        pool.trust_template(sandbox.shape)
 
 
 def _put_inputs(guest: Guest, task: Sandbox) -> None:

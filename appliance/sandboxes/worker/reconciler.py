@@ -75,7 +75,7 @@ class Reconciler:
     def _advance(self, sandbox: Sandbox, active: list[Sandbox], now: float) -> None:
         if sandbox.state == State.STARTING:
             if not steps.is_busy(sandbox.id):  # Its step was lost, or has just ended, and then this changes nothing.
-                provision.requeue(sandbox, "the worker was interrupted")
+                provision.recover(sandbox)
         elif sandbox.state == State.PAUSING:
             _dispatch_slow(steps.pause_sandbox, sandbox, active)
         elif sandbox.ending:

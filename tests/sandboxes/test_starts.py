@@ -1,0 +1,62 @@
+"""What becomes of a start that fails or is interrupted. The launcher and the guest are stand-ins."""
+
+from types import SimpleNamespace
+from unittest.mock import MagicMock
+
+import pytest
+
+from appliance.machines.guest import GuestFault
+from appliance.sandboxes import host, outfit, tasks, transitions
+from appliance.sandboxes.worker import provision
+from appliance.sandboxes.worker.pool import Pool
+
+pytestmark = pytest.mark.django_db
+
+
+@pytest.fixture
+def machines(monkeypatch):
+    launcher, guest = MagicMock(), MagicMock()
+    guest.__enter__.return_value = guest
+    monkeypatch.setattr(host, "launcher", lambda: launcher)
+    monkeypatch.setattr(host, "guest", lambda vm_id: guest)
+    monkeypatch.setattr(host, "require_room", lambda: None)
+    monkeypatch.setattr(outfit, "prepare", lambda guest, sandbox: None)
+    monkeypatch.setattr(provision, "pool", Pool())
+    return SimpleNamespace(launcher=launcher, guest=guest)
+
+
+def go_through(agent, machines, *fates):
+    task = tasks.submit(agent, {"command": ["true"]})
+    for fate in fates:
+        assert task.state == "queued"
+        transitions.move(task, state="starting", vm_id="a" * 20, attempts=task.attempts + 1)
+        if fate == "interrupted":
+            provision.recover(task)
+        else:
+            machines.guest.wait_ready.side_effect = GuestFault("no answer") if fate == "silent" else None
+            provision.provision(task)
+    return task
+
+
+def test_the_workers_deaths_are_held_against_neither_the_task_nor_its_template(agent, machines):
+    assert go_through(agent, machines, *["interrupted"] * 9, "silent", "answers").state == "running"
+    machines.launcher.drop_template.assert_not_called()
+
+
+def test_work_that_always_interrupts_the_worker_ends(agent, machines):
+    task = go_through(agent, machines, *["interrupted"] * 10)
+    assert (task.state, task.error) == ("error", "the worker was interrupted 10 times while it started this")
+
+
+def test_a_start_is_tried_three_times(agent, machines):
+    task = go_through(agent, machines, "silent", "interrupted", "silent", "silent")
+    assert (task.state, task.error) == ("error", "it could not be started in 3 attempts: no answer")
+
+
+def test_only_two_silent_clones_in_a_row_cost_their_template(agent, machines):
+    for _ in range(2):
+        go_through(agent, machines, "silent", "answers")
+    machines.launcher.drop_template.assert_not_called()
+    task = go_through(agent, machines, "silent", "silent", "answers")
+    assert task.state == "running"
+    machines.launcher.drop_template.assert_called_once_with(task.shape)
