@@ -162,6 +162,9 @@ class Machine(Host):
     def _boot(self):
         ours, theirs = socket.socketpair()
         kernel = f"root=/dev/vda rw systemd.setenv={NO_AVX} {quick_kernel(slow_clock=4)}"
+        # A tick that repeats by itself. QEMU can lose an interrupt while a nested guest runs, and if that was the one
+        # timer that would have set the next, the machine sleeps for ever.
+        kernel += " nohz=off highres=off"
         # systemd's own patience is too short for an emulated machine on a busy host.
         kernel += " systemd.default_timeout_start_sec=900 systemd.default_device_timeout_sec=900"
         kernel += "".join(f" systemd.mask={unit}" for unit in ("serial-getty@ttyS0.service", "getty.target"))
