@@ -221,8 +221,9 @@ def stepped_clock(rig, tasks):
         ended = datetime.fromisoformat(rig.agents[0].result(waiting).task["ended_at"])
         assert round((ended.timestamp() - time.time()) / 3600) == hours
         assert rig.agents[0].result(waiting).state == "succeeded"
-        results.update(states(rig.check(names)))
-    assert results == {"succeeded": 3 * tasks}
+        done = rig.check(names)
+        assert states(done) == {"succeeded": tasks}, (hours, [(task["state"], task["error"]) for task in done])
+        results.update(states(done))
     assert rig.agents[0].run("sleep 300", timeout=1).state == "timed_out"
     return str(dict(results))
 
