@@ -10,7 +10,7 @@ from appliance.errors import Forbidden, Invalid
 from appliance.layout import Owners
 from appliance.machines import host
 from appliance.machines.fleet import Fleet
-from appliance.machines.model import HostStatus, Shape, check_deadline, check_digest, check_id
+from appliance.machines.model import HostStatus, Shape, check_digest, check_id, check_seconds
 
 WEB_CALLS = {"status", "machines", "agent"}
 GATEWAY_CALLS = {"status", "egress"}
@@ -32,7 +32,8 @@ CHECKS: dict[str, Callable[[object], Any]] = {
     "vm_id": check_id,
     "snapshot_id": check_id,
     "digest": check_digest,
-    "deadline": check_deadline,
+    "deadline": check_seconds,
+    "seconds": check_seconds,
     "shape": _shape,
     "cold": _flag,
     "keep_running": _flag,
@@ -59,7 +60,7 @@ class Calls:
             "start": (fleet.start, ("vm_id", "shape", "deadline", "cold")),
             "stop": (fleet.stop, ("vm_id",)),
             "stop_all": (fleet.stop_all, ()),
-            "set_deadline": (lambda vm_id, deadline: fleet.find(vm_id).set_deadline(deadline), ("vm_id", "deadline")),
+            "set_time_left": (lambda vm_id, seconds: fleet.find(vm_id).set_time_left(seconds), ("vm_id", "seconds")),
             "agent": (fleet.agent, ("vm_id",)),
             "egress": (fleet.egress, ("vm_id",)),
             "console": (self._console, ("vm_id",)),

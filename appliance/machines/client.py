@@ -60,8 +60,9 @@ class Launcher:
         """Running VMs, and those that ended but have not been stopped yet."""
         return [Machine.from_json(fields) for fields in self._call("machines")]
 
-    def set_deadline(self, vm_id: str, deadline: float) -> None:
-        self._call("set_deadline", vm_id=vm_id, deadline=deadline)
+    def set_time_left(self, vm_id: str, seconds: float) -> None:
+        """Moves its deadline. As a span, it means the same even if the clock is stepped during the call."""
+        self._call("set_time_left", vm_id=vm_id, seconds=seconds)
 
     def agent(self, vm_id: str, timeout: float = 30.0) -> socket.socket:
         """A blocking socket to the guest agent. `NotFound` says why if the VM has ended.

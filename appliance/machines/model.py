@@ -32,9 +32,9 @@ def check_digest(value: object) -> str:
     return value
 
 
-def check_deadline(value: object) -> float:
+def check_seconds(value: object) -> float:
     if isinstance(value, bool) or not isinstance(value, int | float) or not 0 <= value < 1e11 or math.isnan(value):
-        raise Invalid("a deadline is a number of seconds since 1970")
+        raise Invalid("a deadline, or the time left, is a number of seconds")
     return float(value)
 
 

@@ -94,9 +94,9 @@ class Vm:
                 log.warning("VM %s did not run on after being saved: %s", self.cell.id, error)
                 self.cell.kill()
 
-    def set_deadline(self, deadline: float) -> None:
+    def set_time_left(self, seconds: float) -> None:
         # Not behind the lock at first: the old deadline must not strike while a save is waited for.
-        self._due = uptime() + deadline - time.time()
+        self._due, deadline = uptime() + seconds, time.time() + seconds
         os.eventfd_write(self._bell, 1)
         with self.lock:
             self.require_alive()

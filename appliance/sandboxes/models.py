@@ -101,6 +101,7 @@ class Sandbox(models.Model):
     created_at = models.DateTimeField(default=timezone.now)
     claimed_at = models.DateTimeField(null=True)
     started_at = models.DateTimeField(null=True)
+    started_monotonic = models.FloatField(default=0)  # Times a task: no clock step moves it, and no VM outlives it.
     ended_at = models.DateTimeField(null=True)
     deadline = models.DateTimeField(null=True)
 

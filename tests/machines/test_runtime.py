@@ -202,7 +202,7 @@ def test_stop_leaves_nothing_and_can_be_repeated(launcher, shape, vm):
 def test_the_deadline_ends_a_vm_that_hangs(launcher, vm):
     for pid in processes_of(vm.id):
         os.kill(pid, signal.SIGSTOP)
-    launcher.set_deadline(vm.id, time.time() + 0.5)
+    launcher.set_time_left(vm.id, 0.5)
     eventually(lambda: not leftovers(launcher, vm.id))
     assert listed(launcher, vm.id).ended_because == model.DEADLINE
     with pytest.raises(NotFound, match="deadline"):
@@ -227,7 +227,7 @@ def test_vms_outlive_a_killed_launcher(launcher, shape, vm):
         eventually(
             lambda: saving.done() or glob.glob(f"{launcher.layout.vms}/*/*/*/root/state.new") or drafts(launcher)
         )
-        launcher.set_deadline(overdue, time.time() + 2)
+        launcher.set_time_left(overdue, 2)
         launcher.kill()
     for pid in processes_of(dying)[:1]:
         os.kill(pid, signal.SIGKILL)

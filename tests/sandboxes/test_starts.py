@@ -1,13 +1,16 @@
 """What becomes of a start that fails or is interrupted. The launcher and the guest are stand-ins."""
 
+import time
+from datetime import timedelta
 from types import SimpleNamespace
 from unittest.mock import MagicMock
 
 import pytest
+from django.utils import timezone
 
 from appliance.machines.guest import GuestFault
 from appliance.sandboxes import host, outfit, tasks, transitions
-from appliance.sandboxes.worker import provision
+from appliance.sandboxes.worker import provision, reconciler
 from appliance.sandboxes.worker.pool import Pool
 
 pytestmark = pytest.mark.django_db
@@ -60,3 +63,16 @@ def test_only_two_silent_clones_in_a_row_cost_their_template(agent, machines):
     task = go_through(agent, machines, "silent", "silent", "answers")
     assert task.state == "running"
     machines.launcher.drop_template.assert_called_once_with(task.shape)
+
+
+@pytest.mark.parametrize("hours", [3, -3])
+def test_a_step_of_the_clock_just_after_the_start_leaves_the_timeout_as_it_was(agent, machines, monkeypatch, hours):
+    task = go_through(agent, machines, "answers")
+    machines.launcher.set_time_left.assert_called_once_with(task.vm_id, task.timeout + provision.GRACE_SECONDS)
+    stepped = timezone.now() + timedelta(hours=hours)
+    monkeypatch.setattr(timezone, "now", lambda: stepped)
+    monkeypatch.setattr(reconciler.Follower, "start", lambda follower: None)
+    for seconds, ending in ((task.timeout - 60, ""), (task.timeout, "timed_out")):
+        reconciler.Reconciler()._advance(task, [task], time.monotonic() + seconds)
+        task.refresh_from_db()
+        assert task.ending == ending

@@ -95,6 +95,7 @@ class Migration(migrations.Migration):
                 ("claimed_at", models.DateTimeField(null=True)),
                 ("started_at", models.DateTimeField(null=True)),
                 ("ended_at", models.DateTimeField(null=True)),
+                ("started_monotonic", models.FloatField(default=0)),
                 ("deadline", models.DateTimeField(null=True)),
                 (
                     "owner",

@@ -61,7 +61,7 @@ def _kill_and_drain(guest: Guest, spool: Spool) -> Exit | None:
 
 def _fetch_artifacts(guest: Guest, task: Sandbox, fetched: list[dict[str, Any]], notes: list[str]) -> None:
     seconds = environment.number("COLLECT_SECONDS", 300)
-    host.launcher().set_deadline(task.vm_id, time.time() + seconds)  # Bounds a guest that dribbles its files.
+    host.launcher().set_time_left(task.vm_id, seconds)  # Bounds a guest that dribbles its files.
     entries = guest.glob(task.artifact_globs, most=MAX_ARTIFACTS + 1)
     if len(entries) > MAX_ARTIFACTS:
         notes.append(f"more than {MAX_ARTIFACTS} files matched its artifacts, and the rest were left")

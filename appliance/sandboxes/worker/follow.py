@@ -5,7 +5,6 @@ import threading
 import time
 
 from django.db import DatabaseError, connection
-from django.utils import timezone
 
 from appliance.errors import NotFound, Problem, Unavailable
 from appliance.machines.guest import Exit, GuestMisbehaved
@@ -37,8 +36,6 @@ class Follower(threading.Thread):
         super().__init__(name=f"follow-{task.id}", daemon=True)
         self.task = task
         self.spool = Spool(task)
-        left = (task.deadline - timezone.now()).total_seconds() if task.deadline else 0
-        self.expires = time.monotonic() + min(left, task.timeout)  # A step of the wall clock does not move this.
 
     def run(self) -> None:
         try:

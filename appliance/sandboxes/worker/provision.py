@@ -41,7 +41,7 @@ def provision(sandbox: Sandbox) -> None:
             outfit.prepare(guest, sandbox)
             if sandbox.is_task:
                 _put_inputs(guest, sandbox)
-        host.launcher().set_deadline(sandbox.vm_id, time.time() + sandbox.timeout + GRACE_SECONDS)
+        host.launcher().set_time_left(sandbox.vm_id, sandbox.timeout + GRACE_SECONDS)
     except LauncherDown:
         _requeue(sandbox, attempts=sandbox.attempts - 1)
     except (Unavailable, NotFound, OSError) as error:
@@ -144,6 +144,7 @@ def _run(sandbox: Sandbox, start_kind: str) -> None:
             start_kind=start_kind,
             started_at=now,
             deadline=now + timedelta(seconds=sandbox.timeout),
+            started_monotonic=time.monotonic(),
             snapshot_id="",
             snapshot_mib=0,
         ):

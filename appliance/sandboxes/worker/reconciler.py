@@ -92,7 +92,7 @@ class Reconciler:
         if follower is None or not follower.is_alive():
             follower = self.followers[task.id] = Follower(copy.copy(task))
             follower.start()
-        if now >= follower.expires:
+        if now >= task.started_monotonic + task.timeout:
             transitions.end(task.id, State.TIMED_OUT, timeout_message(task))
 
     def _expire(self, sandbox: Sandbox) -> None:
@@ -140,7 +140,7 @@ class Reconciler:
                 elif sandbox.deadline and not sandbox.is_task:
                     wanted = sandbox.deadline.timestamp() + provision.GRACE_SECONDS
                     if abs(wanted - machine.deadline) > 10:
-                        steps.dispatch(steps.set_deadline, machine.id, wanted)
+                        steps.dispatch(steps.set_time_left, machine.id, max(wanted - time.time(), 0))
 
         pool.drop({machine.id for machine in machines if not machine.alive})
         self.vm_ids |= by_id.keys()

@@ -93,9 +93,9 @@ def destroy_vm(vm_id: str) -> None:
 
 
 @_step(priority=3)
-def set_deadline(vm_id: str, deadline: float) -> None:
+def set_time_left(vm_id: str, seconds: float) -> None:
     with suppress(NotFound):
-        host.launcher().set_deadline(vm_id, deadline)
+        host.launcher().set_time_left(vm_id, seconds)
 
 
 @_step(priority=0)
