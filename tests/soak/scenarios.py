@@ -1,6 +1,7 @@
 """The faults. Each scenario takes a Rig and a number of tasks, asserts, and returns a line for the report."""
 
 import contextlib
+import fcntl
 import os
 import signal
 import sqlite3
@@ -45,6 +46,20 @@ def kill(pids):
     for pid in pids:
         with contextlib.suppress(ProcessLookupError):
             os.kill(pid, signal.SIGKILL)
+
+
+def freeze_between_writes(rig, pid):
+    """Frozen with its turn at the database, a process would have every submission refused."""
+
+    def frozen():
+        threads = Path(f"/proc/{pid}/task").glob("*/stat")
+        with contextlib.suppress(OSError):  # A thread has just ended.
+            return all(stat.read_text().rpartition(")")[2].split()[0] == "T" for stat in threads)
+
+    with open(f"{rig.appliance.layout.database}.lock") as turn:
+        fcntl.flock(turn, fcntl.LOCK_EX)
+        os.kill(pid, signal.SIGSTOP)
+        eventually(frozen)
 
 
 def calm(rig, tasks):
@@ -119,7 +134,7 @@ def kills_at_each_step(rig, _tasks, processes=PROCESSES):
         for step, condition in STEPS.items():
             [worker] = rig.appliance.pids("worker")
             if step == "queued":
-                os.kill(worker, signal.SIGSTOP)
+                freeze_between_writes(rig, worker)
             script = f"echo once >> runs; head -c 20M /dev/zero > pad; curl -sf {RETRY} {rig.service.url}/step"
             id = agent.submit(script, artifacts=["runs", "pad"])
             eventually(lambda id=id, condition=condition: count(rig, f"id = '{id}' AND ({condition} OR {ENDED})"))
