@@ -20,6 +20,7 @@ from appliance.policy import Reason, Request
 log = logging.getLogger(__name__)
 
 _MAX_CONNECT = 4096
+_SEND_BUFFER = 256 * 1024  # The kernel doubles it. The largest read from an upstream then goes out in one write.
 _PARTING_SECONDS = 30  # for a guest that has stopped sending, or that is still sending a request that was refused
 _NOWHERE = Destination("tcp", "", 0, b"")
 _ONLY_H2 = "the client offers only HTTP/2 (h2) or another protocol, not HTTP/1.1; gRPC needs a tcp:// rule"
@@ -64,6 +65,7 @@ class Connection:
         try:
             sock, self._sock = self._sock, None
             assert sock
+            sock.setsockopt(socket.SOL_SOCKET, socket.SO_SNDBUF, _SEND_BUFFER)
             await self.tenant.turns.loop.connect_accepted_socket(lambda: self.guest, sock)
             self.guest.on_lost = lambda: self.cut(Failure("guest_closed", "the guest closed the connection"))
             await self._serve()
