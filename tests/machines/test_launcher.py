@@ -50,6 +50,7 @@ def ask(launcher, request):
         {"call": "stop", "vm_id": "a" * 20 + "\n"},
         {"call": "drop_snapshot", "snapshot_id": ".."},
         {"call": "remove_image", "digest": "sha256:../guest/system"},
+        {"call": "set_time_left", "vm_id": "a" * 20, "seconds": -1},
         START | {"kernel": "kernel"},
         START | {"deadline": float("nan")},
         START | {"cold": "yes"},
