@@ -226,7 +226,7 @@ def full_disk(rig, tasks):
 
 def stepped_clock(rig, tasks):
     """Only on an appliance that was started with `faked_clock`."""
-    clock, results = Path(rig.appliance.env["STEPPED_CLOCK"]), Counter()
+    clock = Path(rig.appliance.env["STEPPED_CLOCK"])
     for hours in (3, -3, 0):
         waiting = rig.agents[0].submit("echo up; sleep 6", timeout=120)
         rig.agents[0].await_output(waiting, "up")
@@ -238,9 +238,8 @@ def stepped_clock(rig, tasks):
         assert rig.agents[0].result(waiting).state == "succeeded"
         done = rig.check(names)
         assert states(done) == {"succeeded": tasks}, (hours, [(task["state"], task["error"]) for task in done])
-        results.update(states(done))
     assert rig.agents[0].run("sleep 300", timeout=1).state == "timed_out"
-    return str(dict(results))
+    return f"{tasks} tasks succeeded at each of three steps"
 
 
 def faked_clock(appliance):
