@@ -4,6 +4,7 @@ import fcntl
 import os
 import shutil
 import tempfile
+import time
 from pathlib import Path
 
 from appliance.images import build_guest
@@ -24,7 +25,8 @@ def lend(layout):
         fcntl.flock(lock, fcntl.LOCK_EX)
         if not shelf.exists():
             for stale in shelves.glob("[!.]*"):
-                shutil.rmtree(stale)
+                if time.time() - stale.stat().st_mtime > 86400:
+                    shutil.rmtree(stale)
             with tempfile.TemporaryDirectory() as scratch, RunningLauncher(Path(scratch)) as launcher:
                 build_template(launcher, new_id(), launcher.shape)
                 shutil.copytree(launcher.layout.snapshots, shelf, copy_function=os.link)

@@ -1,72 +1,55 @@
-"""SQLite's own busy timeout starves some writers, so each transaction first queues on a file lock."""
+"""Django's SQLite backend, with the write lock and the snapshots of `appliance.store.transactions`."""
 
-import fcntl
-import os
-from concurrent.futures import Future
-from threading import Thread
+import time
+from contextlib import ExitStack
 from typing import Any
 
-from django.db import OperationalError
 from django.db.backends.sqlite3 import base
+
+from appliance.store import transactions
+from appliance.store.sqlite import lock
 
 
 class DatabaseWrapper(base.DatabaseWrapper):
-    turn: int | None = None
+    def __init__(self, *args: Any, **kwargs: Any) -> None:
+        super().__init__(*args, **kwargs)
+        self.intent = transactions.Intent()
+        self._at_end = ExitStack()
+        self._locked_at: float | None = None
 
     def _start_transaction_under_autocommit(self) -> None:
-        self.turn = _take_turn(f"{self.settings_dict['NAME']}.lock", self.settings_dict["OPTIONS"]["timeout"])
         try:
-            super()._start_transaction_under_autocommit()  # type: ignore[misc]
+            if self.intent.writes:
+                path, timeout = f"{self.settings_dict['NAME']}.lock", self.settings_dict["OPTIONS"]["timeout"]
+                self._at_end.enter_context(lock.holding(path, timeout, self.intent.urgent))
+                self._locked_at = time.monotonic()
+                self.cursor().execute("BEGIN IMMEDIATE")
+            else:
+                self.cursor().execute("PRAGMA query_only=ON")
+                self._at_end.callback(self.connection.execute, "PRAGMA query_only=OFF")
+                self.cursor().execute("BEGIN DEFERRED")
         except BaseException:
-            self._end_turn()
+            self._end()
             raise
 
     def _commit(self) -> Any:
         result = super()._commit()  # type: ignore[misc]
-        self._end_turn()  # After a failed commit the turn lasts until the rollback.
+        self._end()  # After a failed commit the lock is held until the rollback.
         return result
 
     def _rollback(self) -> Any:
         try:
             return super()._rollback()  # type: ignore[misc]
         finally:
-            self._end_turn()
+            self._end()
 
     def _close(self) -> Any:
-        try:
-            return super()._close()  # type: ignore[misc]
-        finally:
-            self._end_turn()
+        self._end()
+        return super()._close()  # type: ignore[misc]
 
-    def _end_turn(self) -> None:
-        if self.turn is not None:
-            fcntl.flock(self.turn, fcntl.LOCK_UN)  # A child between fork and exec shares the descriptor.
-            os.close(self.turn)
-            self.turn = None
-
-
-def _take_turn(path: str, patience: float) -> int:
-    try:
-        lock = os.open(path, os.O_RDONLY | os.O_CREAT | os.O_NOFOLLOW, 0o660)
-    except OSError as error:
-        raise OperationalError(f"cannot open {path}: {error.strerror}") from error
-    try:
-        fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
-        return lock
-    except BlockingIOError:
-        pass
-
-    # flock has no timeout, so a thread does the waiting, and gives up a turn that comes too late.
-    taken: Future[None] = Future()
-
-    def wait() -> None:
-        fcntl.flock(lock, fcntl.LOCK_EX)
-        taken.set_result(None)
-
-    Thread(target=wait, daemon=True).start()
-    try:
-        taken.result(patience)
-    except TimeoutError:
-        taken.add_done_callback(lambda _: os.close(lock))
-        raise OperationalError(f"another writer has held the database for {patience:g} s") from None
-    return lock
+    def _end(self) -> None:
+        held = time.monotonic() - self._locked_at if self._locked_at else 0
+        limit, self.intent, self._locked_at = self.intent.limit, transactions.Intent(), None
+        self._at_end.close()
+        if held > limit:
+            transactions.report_long_hold(held)

@@ -1,0 +1,74 @@
+"""The write lock on SQLite is a file lock, because SQLite's own busy timeout starves some writers.
+
+The ordinary writers of a process queue among themselves first. So however many there are, an urgent writer and each
+other process compete with only one of them.
+"""
+
+import fcntl
+import os
+import threading
+import time
+from collections.abc import Iterator
+from concurrent.futures import Future
+from contextlib import contextmanager, nullcontext
+
+from django.db import OperationalError
+
+_ordinary = threading.Lock()
+
+
+@contextmanager
+def holding(path: str, timeout: float, urgent: bool) -> Iterator[None]:
+    deadline = time.monotonic() + timeout
+    try:
+        with nullcontext() if urgent else _first_in_process(timeout), _file_lock(path, deadline):
+            yield
+    except TimeoutError:
+        raise OperationalError(f"another writer has held the database for {timeout:g} s") from None
+
+
+@contextmanager
+def _first_in_process(timeout: float) -> Iterator[None]:
+    if not _ordinary.acquire(timeout=timeout):
+        raise TimeoutError
+    try:
+        yield
+    finally:
+        _ordinary.release()
+
+
+@contextmanager
+def _file_lock(path: str, deadline: float) -> Iterator[None]:
+    try:
+        lock = os.open(path, os.O_RDONLY | os.O_CREAT | os.O_NOFOLLOW, 0o660)
+    except OSError as error:
+        raise OperationalError(f"cannot open {path}: {error.strerror}") from error
+    try:
+        fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
+    except BlockingIOError:
+        _wait_for(lock, deadline)
+    try:
+        yield
+    finally:
+        _release(lock)
+
+
+def _wait_for(lock: int, deadline: float) -> None:
+    """flock has no timeout, so a thread does the waiting, and gives back a lock that comes too late."""
+    taken: Future[None] = Future()
+
+    def wait() -> None:
+        fcntl.flock(lock, fcntl.LOCK_EX)
+        taken.set_result(None)
+
+    threading.Thread(target=wait, daemon=True).start()
+    try:
+        taken.result(deadline - time.monotonic())
+    except BaseException:
+        taken.add_done_callback(lambda _: _release(lock))
+        raise
+
+
+def _release(lock: int) -> None:
+    fcntl.flock(lock, fcntl.LOCK_UN)  # Closing is not enough: a child between fork and exec shares the descriptor.
+    os.close(lock)
