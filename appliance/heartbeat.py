@@ -33,8 +33,8 @@ def complaints() -> list[str]:
     """What is wrong with the loops of this process."""
     found = []
     for loop, (when, unwell) in _beats.copy().items():
-        if (silence := time.monotonic() - when) > STALE_SECONDS:
-            found.append(f"its {loop} has been stuck for {silence:.0f} s")
+        if time.monotonic() - when > STALE_SECONDS:
+            found.append(f"its {loop} has been stuck for over {STALE_SECONDS:g} s")
         elif unwell:
             found.append(unwell)
     return found
@@ -53,14 +53,11 @@ def serve(folder: Path, process: str) -> None:
 
 
 def ask(folder: Path, process: str) -> list[str]:
-    """The complaints of `process`. Raises TimeoutError if it runs and is silent, and another OSError if it does not."""
+    """The complaints of `process`. Raises an OSError if it does not run, or does not answer in time."""
     with socket.socket(socket.AF_UNIX) as connection:
         connection.settimeout(ANSWER_SECONDS)
-        try:
-            with short_name(_address(folder, process)) as name:
-                connection.connect(name)
-        except BlockingIOError:  # Earlier questions that it never took have filled its backlog.
-            raise TimeoutError from None
+        with short_name(_address(folder, process)) as name:
+            connection.connect(name)
         with connection.makefile("rb") as answer:
             if not (line := answer.readline()):
                 raise ConnectionResetError

@@ -37,8 +37,8 @@ class Launcher:
     def __init__(self, socket_path: Path) -> None:
         self.socket_path = Path(socket_path)
 
-    def status(self) -> HostStatus:
-        return HostStatus(**self._call("status"))
+    def status(self, timeout: float = QUICK) -> HostStatus:
+        return HostStatus(**self._call("status", timeout))
 
     def start(self, vm_id: str, shape: Shape, deadline: float, cold: bool = False) -> Machine:
         """From the shape's template if it has a good one, else a cold boot. Returns before the agent answers.
@@ -154,7 +154,7 @@ class Launcher:
                 reply, descriptor = wire.receive(connection, 64 << 20)
         except (OSError, ValueError) as error:
             cause = os.strerror(error.errno) if isinstance(error, OSError) and error.errno else error
-            raise LauncherDown(f"the launcher is not answering ({cause})") from None
+            raise LauncherDown(f"the launcher is not answering ({cause})") from error
         if "error" in reply:
             kind = AgentUnreachable if reply["error"] == "agent" else PROBLEMS.get(reply["error"], Unavailable)
             raise kind(reply["message"])

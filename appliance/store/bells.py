@@ -11,6 +11,7 @@ from contextlib import contextmanager, suppress
 
 from django.conf import settings
 
+from appliance import heartbeat
 from appliance.unixsockets import short_name
 
 _lock = threading.Lock()
@@ -36,7 +37,7 @@ def is_listening(process: str) -> bool:
 
 
 def listen(process: str) -> None:
-    """Start delivering the bells that are rung for `process`, which is this one."""
+    """Start delivering the bells that are rung for `process`, which is this one, and answering for its health."""
     path = settings.LAYOUT.bells / process
     path.unlink(missing_ok=True)
     receiver = socket.socket(socket.AF_UNIX, socket.SOCK_DGRAM)
@@ -44,6 +45,7 @@ def listen(process: str) -> None:
         receiver.bind(name)
     path.chmod(0o660)
     threading.Thread(target=_deliver, args=(receiver,), name="bells", daemon=True).start()
+    heartbeat.serve(settings.LAYOUT.bells, process)
 
 
 def _deliver(receiver: socket.socket) -> None:

@@ -18,6 +18,7 @@ from appliance.egress import grants
 from appliance.sandboxes import health
 from appliance.sandboxes.models import Sandbox
 from appliance.sandboxes.states import State
+from appliance.store import transactions
 from webui.api import streams
 from webui.api.base import Request, View, describe
 
@@ -36,10 +37,7 @@ class _Appliance(Collector):
             work.add_metric([state], counts.get(state, 0))
         yield work
 
-        up = GaugeMetricFamily("fumehood_process_up", "1 while the process answers.", labels=["process"])
-        for process, answers in health.check().processes.items():
-            up.add_metric([process], answers)
-        yield up
+        yield from _health()
 
         tallies.try_to_catch_up()
         requests = CounterMetricFamily("fumehood_egress_requests", "Requests at the gateway.", labels=["verdict"])
@@ -61,6 +59,21 @@ class _Appliance(Collector):
             ("data_free_bytes", "Free space on the data disk.", shutil.disk_usage(settings.LAYOUT.root).free),
         ):
             yield GaugeMetricFamily(f"fumehood_{name}", meaning, float(value))
+
+
+def _health() -> Iterator[Metric]:
+    found = health.check()
+    yield GaugeMetricFamily("fumehood_ready", "1 while /readyz says so.", not found.problems)
+    up = GaugeMetricFamily("fumehood_process_up", "1 while the process answers and does its job.", labels=["process"])
+    for process, well in found.processes.items():
+        up.add_metric([process], well)
+    yield up
+    problems = GaugeMetricFamily("fumehood_problem", "1 for each reason for not being ready.", labels=["why"])
+    for why in found.problems:
+        problems.add_metric([why], 1)
+    yield problems
+    meaning = "Transactions that held the write lock beyond their limit."
+    yield CounterMetricFamily("fumehood_write_lock_long_holds", meaning, transactions.long_holds())
 
 
 class Metrics(View):

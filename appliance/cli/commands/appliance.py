@@ -1,5 +1,7 @@
 """`fumehood up`, `init`, `serve` and `drain`: the appliance's own life on its host."""
 
+import fcntl
+import os
 import resource
 import time
 from enum import StrEnum
@@ -10,7 +12,7 @@ import typer
 
 from appliance import environment
 from appliance.cli.host import setup_django
-from appliance.errors import Unavailable
+from appliance.errors import Conflict, Unavailable
 from appliance.layout import Layout
 
 Data = Annotated[Path | None, typer.Option(help="The data folder. Else FUMEHOOD_DATA, or one under your home.")]
@@ -60,7 +62,18 @@ def serve(process: Process) -> None:
     else:
         setup_django(layout, "appliance.settings")
         from appliance.sandboxes.gateway import main
+    if process != Process.LAUNCHER:  # It has a lock of its own, which also guards its VMs.
+        _claim(layout, process)
     main()
+
+
+def _claim(layout: Layout, process: Process) -> None:
+    """Be the only such process of the folder until this one ends. A second would take over its socket and its work."""
+    lock = os.open(layout.bells / f"{process}.lock", os.O_CREAT | os.O_RDWR | os.O_NOFOLLOW, 0o660)
+    try:
+        fcntl.lockf(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)  # Unlike flock, no child keeps this after its parent's end.
+    except (BlockingIOError, PermissionError):
+        raise Conflict(f"another {process} process is running on {layout.root}; stop it first") from None
 
 
 def drain(
@@ -69,14 +82,13 @@ def drain(
 ) -> None:
     """Refuse new work, and wait for the tasks that were accepted. Long-lived sandboxes run on."""
     setup_django()
-    from django.db import transaction
-
     from appliance.access.callers import Caller
     from appliance.sandboxes.models import Kind, Sandbox
     from appliance.sandboxes.states import UNFINISHED
     from appliance.store.models import Setting
+    from appliance.store.transactions import write_lock
 
-    with transaction.atomic():
+    with write_lock():
         if Setting.read("draining", False) == lift:
             Setting.write("draining", not lift)
             Caller.system().record("drain.lifted" if lift else "drain.set")

@@ -1,11 +1,15 @@
 """`fumehood doctor`"""
 
+import os
 from typing import Annotated
 
 import typer
 
 from appliance import environment
+from appliance.cli.host import local_layout, setup_django
 from appliance.errors import Problem
+from appliance.layout import Layout
+from appliance.privileges import as_database_owner
 
 
 def doctor(
@@ -13,15 +17,13 @@ def doctor(
         bool, typer.Option("--containment", help="Try each known way out of a real sandbox, and print a table.")
     ] = False,
 ) -> None:
-    """Say what this host has, which runtime it gets, and how to get the better one."""
+    """Say what this host has, which runtime it gets, and what ails the appliance that runs on it."""
     if containment:
         from appliance.cli.containment import run
 
         raise typer.Exit(0 if run() else 1)
 
-    from appliance.cli.host import local_layout
     from appliance.machines import host
-    from appliance.machines.client import Launcher, LauncherDown
 
     facts = host.facts()
     for fact in facts:
@@ -29,20 +31,36 @@ def doctor(
     total, available = host.memory_mib()
     print(f"{'':8} {'memory':12} {available} of {total} MiB are available\n")
 
-    layout = local_layout()
-    try:
-        running = Launcher(layout.launcher_socket).status()
-        runtime = running.runtime
-        print(f"The appliance in {layout.root} is running on {runtime} {running.runtime_version}.")
-    except LauncherDown:
-        runtime = _chosen()
+    runtime, well = _examine(local_layout())
+    runtime = runtime or _chosen()
     if runtime == "qemu":
         print("QEMU emulates the CPU. That is slow and is no security boundary: use it for trials only.")
     if lacking := [fact for fact in facts if not fact.ok and (fact.needed_by == "firecracker" or not runtime)]:
         print("To get Firecracker:" if runtime else "To get a runtime:")
         for fact in lacking:
             print(f"  {fact.name}: {fact.remedy}")
-    raise typer.Exit(0 if runtime else 1)
+    raise typer.Exit(0 if runtime and well else 1)
+
+
+def _examine(layout: Layout) -> tuple[str, bool]:
+    """Say how the appliance is. Return the runtime that it runs on, and False if it runs but is not ready."""
+    if not os.access(layout.database, os.R_OK):
+        return "", True
+    with as_database_owner(layout):
+        setup_django(layout, "appliance.settings")
+        from appliance.sandboxes import health
+
+        found = health.check()
+    if set(found.ailments.values()) == {health.NOT_RUNNING}:
+        print(f"The appliance in {layout.root} is not running.")
+        return "", True
+    runtime = f" on {found.host.runtime} {found.host.runtime_version}" if found.host else ""
+    print(f"The appliance in {layout.root} is running{runtime}.")
+    for problem in found.problems:
+        print(f"  NOT READY: {problem}")
+    if not all(found.processes.values()):
+        print("  A process's log is in `journalctl -u fumehood-NAME`, or in the output of `fumehood up`.")
+    return found.host.runtime if found.host else "", not found.problems
 
 
 def _chosen() -> str:
