@@ -2,6 +2,7 @@
 
 from appliance.policy.decisions import Decision, Reason, Site, decide
 from appliance.policy.hosts import normalise_host, parse_address
+from appliance.policy.lint import rule_warnings, url_notes
 from appliance.policy.narrowing import Narrowing, parse_narrowing
 from appliance.policy.profiles import MAX_RULES, Profile, compile_profile, parse_network
 from appliance.policy.requests import Request, request_from_event, request_from_url
@@ -33,4 +34,6 @@ __all__ = [
     "parse_rule",
     "request_from_event",
     "request_from_url",
+    "rule_warnings",
+    "url_notes",
 ]

@@ -1,5 +1,6 @@
 """Tells which requests of git's smart HTTP protocol fetch, and which push."""
 
+import re
 from urllib.parse import unquote
 
 from appliance.policy.paths import Segments
@@ -7,6 +8,7 @@ from appliance.policy.paths import Segments
 SERVICES = {"GIT-FETCH": "git-upload-pack", "GIT-PUSH": "git-receive-pack"}
 _BY_LAST_SEGMENT = {service: verb for verb, service in SERVICES.items()}
 _BY_QUERY = {f"service={service}": verb for verb, service in SERVICES.items()}
+_REPOSITORY = re.compile(r"(.*\.git)(?:[@:].*)?", re.IGNORECASE)  # pip and others put a branch after "@".
 
 
 def verb(method: str, parts: Segments, query: str) -> str:
@@ -22,3 +24,21 @@ def possible_verbs(folded: Segments, query: str) -> list[str]:
     """What a lenient server might take the request for. Deny rules go by this."""
     asked = unquote(query).lower() if folded[-2:] == ("info", "refs") else ""
     return [verb for verb, service in SERVICES.items() if service in asked or folded[-1:] == (service,)]
+
+
+def is_endpoint(parts: Segments) -> bool:
+    """Whether a path below a repository leads to one of the places that git's requests go to."""
+    return parts in (("info",), ("info", "refs")) or (len(parts) == 1 and parts[0] in _BY_LAST_SEGMENT)
+
+
+def repository(parts: Segments) -> Segments:
+    """The path without a branch, file or endpoint that it names inside a repository, as far as its form tells."""
+    for at, part in enumerate(parts):
+        if named := _REPOSITORY.fullmatch(part):
+            return (*parts[:at], named[1])
+        # GitLab puts "-" between a project and its pages.
+        if at and (part == "-" or (part == "refs" and parts[at + 1 : at + 2] in (("heads",), ("tags",), ("for",)))):
+            return parts[:at]
+        if at and parts[at:] != ("info",) and is_endpoint(parts[at:]):
+            return parts[:at]
+    return parts

@@ -36,7 +36,8 @@ class Request(NamedTuple):
 def request_from_url(url: str, method: str = "GET") -> Request:
     """The request that a client would make. Without a scheme the URL is https; raises Invalid if it is no URL.
 
-    With GIT-FETCH or GIT-PUSH, `url` is a repository's, and the request is the first that git makes.
+    With GIT-FETCH or GIT-PUSH, `url` is a repository's, and the request is the first that git makes. A branch or
+    file after the repository's name is left out, as git leaves it out.
     """
     url = url.strip()
     scheme, found, rest = url.partition("://")
@@ -61,7 +62,12 @@ def request_from_url(url: str, method: str = "GET") -> Request:
         raise Invalid(str(error), field="method") from None
     path = paths.escape(f"/{tail}")
     if method in git.SERVICES:
-        method, path, query = "GET", f"{path.rstrip('/')}/info/refs", f"service={git.SERVICES[method]}"
+        service, given = git.SERVICES[method], paths.segments(path.rstrip("/"))
+        if given[-1:] == (service,):
+            method, query = "POST", ""
+        else:
+            method, query = "GET", f"service={service}"
+            path = "/".join(["", *git.repository(given), "info", "refs"])
     return Request(scheme, host, port or DEFAULT_PORTS[scheme], method, path, paths.escape(query))
 
 

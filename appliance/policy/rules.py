@@ -1,6 +1,7 @@
 """The rule grammar: `[METHOD[,METHOD...]] [https://|http://|tcp://]HOST[:PORT][/PATH]`."""
 
 import difflib
+import re
 from dataclasses import dataclass
 from functools import cache, cached_property
 from typing import Literal
@@ -21,6 +22,15 @@ HTTP_METHODS = (
 )
 METHODS = (*HTTP_METHODS, *git.SERVICES)
 SCHEMES = ("https", "http", "tcp")
+METHOD_PATTERN = "[A-Z][A-Z_-]{0,31}"  # What the gateway reads as a method.
+
+_ORDER = {method: position for position, method in enumerate(METHODS)}
+_COMMON_METHODS = HTTP_METHODS[:7]
+# A deny rule that took one of these for a method would look right, and never match.
+_NOT_METHODS = frozenset(
+    {"ALL", "ANY", "ALLOW", "DENY", "BLOCK", "MUTE", "NOT", "AND", "OR", "READ", "WRITE", "PUSH", "PULL", "FETCH"}
+    | {"CLONE", "CONNECT", "HTTP", "HTTPS", "TCP", "UDP", "TLS", "SSH", "WS", "WSS", "WEBSOCKET", "GRPC"}
+)
 
 
 @dataclass(frozen=True)
@@ -55,11 +65,30 @@ def parse_rule(text: str, purpose: Purpose = "allow") -> Rule:
 
 
 def parse_method(word: str) -> str:
+    """A well-known method in any case, or another one in capitals. Raises Invalid for a likely slip."""
     method = word.upper()
-    if method not in METHODS:
-        close = difflib.get_close_matches(method[:40], METHODS, n=1)
-        raise Invalid(f"{quoted(word)} is not a method" + (f'; did you mean "{close[0]}"?' if close else ""))
-    return method
+    if method in METHODS or is_method(word):
+        return method
+    if is_method(method):
+        hint = "; write one that is not well known in capitals"
+    else:
+        close = _misspelled(method[:40]) or difflib.get_close_matches(method[:40], METHODS, n=1)
+        hint = f'; did you mean "{close[0]}"?' if close else ""
+    raise Invalid(f"{quoted(word)} is not a method{hint}")
+
+
+def is_method(word: str) -> bool:
+    """Whether a rule can name this method, spelled as it is."""
+    if word in METHODS:
+        return True
+    reserved = word in _NOT_METHODS or word.startswith("GIT")
+    return bool(re.fullmatch(METHOD_PATTERN, word)) and not reserved and not _misspelled(word)
+
+
+def _misspelled(word: str) -> list[str]:
+    """The common methods that `word` is nearly, or has the letters of."""
+    jumbled = [method for method in _COMMON_METHODS if sorted(method) == sorted(word)]
+    return jumbled or difflib.get_close_matches(word, _COMMON_METHODS, n=1, cutoff=0.75)
 
 
 def parse_host_pattern(text: str) -> str:
@@ -102,7 +131,7 @@ def _parse(text: str, purpose: Purpose) -> Rule:
         place = authority(host, port, scheme)
     else:
         place = authority(host, port)
-    words = [",".join(method for method in METHODS if method in methods)] if methods else []
+    words = [",".join(sorted(methods, key=lambda name: (_ORDER.get(name, len(_ORDER)), name)))] if methods else []
     if not scheme and is_address(host) and len(path) == 1 and path[0].isdigit():
         path_text = f"/{path[0]}/"  # without the last slash this would read as a range
     else:

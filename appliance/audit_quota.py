@@ -1,0 +1,69 @@
+"""Bounds how fast one account can fill the audit trail. The gateway and the web process each keep their own count."""
+
+import time
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from typing import Any
+
+from appliance import environment
+from appliance.errors import Invalid
+
+DEFAULT_MIB_PER_HOUR = 1024
+ROW_BYTES = 400  # An event's short fields, its hash and its entries in the indexes take about this much.
+_HOUR = 3600
+_SECONDS_BETWEEN_ALERTS = 600
+
+
+def event_size(event: Mapping[str, Any]) -> int:
+    """Estimates the bytes that an event takes on disk, from the fields whose length a caller can choose."""
+    size = ROW_BYTES + len(event.get("path") or "") + len(event.get("rule") or "") + 2 * len(event.get("host") or "")
+    if "query" in event or "detail" in event:
+        size += len(ascii((event.get("query"), event.get("detail"))))
+    return size
+
+
+@dataclass(slots=True)
+class _Bucket:
+    left: float
+    filled: float
+    next_alert: float
+
+
+class AuditQuota:
+    """A token bucket of bytes for each account, which holds one hour's worth. It is not thread-safe."""
+
+    def __init__(self, mib_per_hour: float = DEFAULT_MIB_PER_HOUR, clock: Callable[[], float] = time.monotonic) -> None:
+        self.why = (
+            f"this account adds more than {mib_per_hour:g} MiB an hour to the audit trail"
+            " (FUMEHOOD_AUDIT_MIB_PER_HOUR), so it must slow down"
+        )
+        self._capacity, self._clock = mib_per_hour * 2**20, clock
+        self._buckets: dict[str, _Bucket] = {}
+
+    @classmethod
+    def configured(cls) -> "AuditQuota":
+        if not (mib_per_hour := environment.number("AUDIT_MIB_PER_HOUR", DEFAULT_MIB_PER_HOUR)):
+            raise Invalid("FUMEHOOD_AUDIT_MIB_PER_HOUR must be more than 0")
+        return cls(mib_per_hour)
+
+    def exceeded(self, account: str) -> bool:
+        bucket = self._buckets.get(account)
+        return bucket is not None and bucket.left <= 0 and self._refill(bucket) <= 0
+
+    def charge(self, account: str, size: int) -> dict[str, Any] | None:
+        """Counts `size` bytes against the account. Returns an alert to record if that uses its quota up."""
+        if not (bucket := self._buckets.get(account)):
+            now = self._clock()
+            bucket = self._buckets[account] = _Bucket(self._capacity, now, now)
+        # What must be recorded anyway runs up a debt, which is capped so that the account recovers.
+        bucket.left = max(self._refill(bucket) - size, -self._capacity)
+        if bucket.left > 0 or bucket.filled < bucket.next_alert:
+            return None
+        bucket.next_alert = bucket.filled + _SECONDS_BETWEEN_ALERTS
+        return {"kind": "audit.quota_exceeded", "severity": "alert", "actor": account, "detail": {"why": self.why}}
+
+    def _refill(self, bucket: _Bucket) -> float:
+        now = self._clock()
+        bucket.left = min(self._capacity, bucket.left + (now - bucket.filled) * self._capacity / _HOUR)
+        bucket.filled = now
+        return bucket.left
