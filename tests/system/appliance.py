@@ -190,8 +190,14 @@ class Appliance:
             os.kill(pid, signal.SIGKILL)
         eventually(lambda: self.pids(name)[:1] not in ([], old[:1]) and self.is_ready())
 
-    def is_ready(self):
+    def used_vms(self):
+        """The VMs that are not the pool's spares. A spare has more than an hour left, and at most two."""
+        machines = self.launcher.machines()
+        spares = [one for one in machines if one.alive and 3600 < one.deadline - time.time() <= 7200]
+        spares = spares[: int(self.env["FUMEHOOD_POOL_SIZE"])]
+        return [one for one in machines if one not in spares]
 
+    def is_ready(self):
         try:
             return self.admin.http.get(f"{self.url}/readyz").is_success
         except httpx.HTTPError:

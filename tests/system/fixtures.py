@@ -9,7 +9,7 @@ from tests.system.service import Service
 @pytest.fixture(scope="session")
 def appliance():
     """Shared by many tests. Give what you configure names of your own, and undo what acts on the whole site."""
-    with Appliance() as running:
+    with Appliance(POOL_SIZE=2) as running:
         yield running
 
 
