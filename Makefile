@@ -1,5 +1,6 @@
 PYTHON ?= /usr/bin/python3
 BIN := .venv/bin
+BUNDLED := build/python3.13
 
 .PHONY: setup setup-tests run lint quick test soak fuzz bench bundle test-install screenshots lock
 
@@ -14,6 +15,13 @@ setup-tests: setup
 	test -x $(BIN)/pip || $(PYTHON) -m venv .venv
 	$(BIN)/pip install --quiet --require-hashes --no-deps -r requirements-dev.lock
 	$(BIN)/pip install --quiet --no-deps --no-build-isolation --editable .
+	@touch $@
+
+# The Python that a bundle runs, which may be newer than this machine's.
+$(BUNDLED)/installed: .venv/installed
+	$(BIN)/python -m tests.bundle_python $(BUNDLED)
+	$(BIN)/uv pip install --quiet --python $(BUNDLED)/bin/python --require-hashes --no-deps -r requirements-dev.lock
+	$(BIN)/uv pip install --quiet --python $(BUNDLED)/bin/python --no-deps --no-build-isolation --editable .
 	@touch $@
 
 .PHONY: system-packages
@@ -32,7 +40,8 @@ lint: setup
 quick: setup-tests
 	$(BIN)/pytest -q -n 2 -m "not (vm or firecracker or browser or slow or install)" $(ARGS)
 
-test: setup-tests lint
+test: setup-tests lint $(BUNDLED)/installed
+	$(BUNDLED)/bin/pytest -q -n 2 -m "not (vm or firecracker or browser or install)" $(ARGS)
 	$(BIN)/pytest -q -n 2 --dist loadfile --no-loadscope-reorder -m "not install" $(ARGS)
 
 soak: setup-tests
