@@ -22,8 +22,8 @@ class DatabaseWrapper(base.DatabaseWrapper):
             if self.intent.writes:
                 path, timeout = f"{self.settings_dict['NAME']}.lock", self.settings_dict["OPTIONS"]["timeout"]
                 self._at_end.enter_context(lock.holding(path, timeout, self.intent.urgent))
-                self._locked_at = time.monotonic()
                 self.cursor().execute("BEGIN IMMEDIATE")
+                self._locked_at = time.monotonic()
             else:
                 self.cursor().execute("PRAGMA query_only=ON")
                 self._at_end.callback(self.connection.execute, "PRAGMA query_only=OFF")
