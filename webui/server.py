@@ -1,13 +1,23 @@
 """The web process: gunicorn with one worker and many threads."""
 
+import re
 from typing import Any
 
 from django.core.wsgi import get_wsgi_application
 from gunicorn.app.base import BaseApplication
 
-from appliance import environment
+from appliance import environment, hangups
+from appliance.access import concurrency
 from appliance.store import bells
-from webui.api import streams
+from webui.api import streams, unparsed
+
+_CONTAINMENT = re.compile(r"/(lockdown|suspend|revoke)/$")
+
+
+class Worker(unparsed.Worker):
+    def handle_request(self, req: Any, conn: Any) -> Any:
+        with hangups.serving(conn.sock), concurrency.request(urgent=bool(_CONTAINMENT.search(req.path))):
+            return super().handle_request(req, conn)
 
 
 class Server(BaseApplication):
@@ -16,12 +26,14 @@ class Server(BaseApplication):
         super().__init__()
 
     def load_config(self) -> None:
+        threads = streams.MOST + concurrency.MOST_WAITING + environment.integer("WEB_THREADS", 32)
         options = {
             "bind": f"127.0.0.1:{self.port}",
-            "worker_class": "webui.api.unparsed.Worker",
+            "worker_class": "webui.server.Worker",
             "limit_request_line": 8190,
             "workers": 1,  # Rate limits, stream slots and bells are kept in this one process.
-            "threads": streams.MOST + environment.integer("WEB_THREADS", 32),
+            "threads": threads,  # Each is started when it is first needed.
+            "worker_connections": threads + 768,  # The rest are idle connections.
             "keepalive": 620,  # Longer than clients keep an idle connection, so that they close it first.
             "timeout": 120,
             "graceful_timeout": 2,

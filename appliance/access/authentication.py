@@ -9,24 +9,22 @@ from collections.abc import Hashable
 from contextlib import suppress
 from datetime import timedelta
 
-from django.db import DatabaseError, transaction
+from django.db import DatabaseError
 from django.utils import timezone
 
 from appliance import environment
+from appliance.access import concurrency
 from appliance.access.callers import Caller
+from appliance.access.concurrency import RateLimited
 from appliance.access.models import Token
 from appliance.audit import chain
-from appliance.errors import Forbidden, TooMany, Unauthenticated
+from appliance.errors import Forbidden, Unauthenticated
+from appliance.store.transactions import write_lock
 
 PREFIX = "fh_"
 # E2B SDKs up to 2.45 insist on their own prefix, so a token is also accepted with that one.
 _TOKEN = re.compile(rf"(?:{PREFIX}|e2b_)([0-9a-f]{{64}})")
 _MINUTE = 60
-
-
-class RateLimited(TooMany):
-    code = "rate_limited"
-    retry_after = 1
 
 
 class Buckets:
@@ -69,6 +67,9 @@ def authenticate(text: str, source: str = "") -> Caller:
 
 def admit(token: Token | None, source: str = "") -> Caller:
     """The rest of `authenticate`, for a door that has proof of the token other than its text."""
+    # Whoever holds a dead token queues with the strangers, and so cannot hold up the account that it belonged to.
+    if concurrency.enter(token.account.name if token and token.state == "active" else "") and token:
+        token = Token.objects.select_related("account__role").filter(id=token.id).first()  # As it is after the wait.
     if not token or token.state != "active":
         why = f"the token is {token.state}" if token else "the token is not known here"
         _note_failure(token, source, why)
@@ -104,7 +105,7 @@ def _note_use(token: Token) -> None:
     now = timezone.now()
     stale = not token.last_used_at or abs(now - token.last_used_at) > timedelta(seconds=_MINUTE)
     if stale and _at_most(1, "used", token.id):
-        with suppress(DatabaseError), transaction.atomic():  # A full disk must not keep an admin from reading.
+        with suppress(DatabaseError), write_lock():  # A full disk must not keep an admin from reading.
             Token.objects.filter(id=token.id).update(last_used_at=now)
 
 

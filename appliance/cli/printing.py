@@ -1,8 +1,9 @@
 """Prints lines, errors and tables, with nothing in them that could steer a terminal."""
 
 import json
+import shlex
 import sys
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
 from appliance.logs import printable
@@ -30,6 +31,31 @@ def print_table(heads: Sequence[str], rows: Iterable[Sequence[object]]) -> None:
     widths = [max(map(len, column)) for column in zip(*lines, strict=True)]
     for line in lines:
         print("  ".join(map(str.ljust, line, widths)).rstrip())
+
+
+def print_fields(document: Mapping[str, Any]) -> None:
+    """Print one field to a line, under the API's names, leaving out those that are empty."""
+    texts = {name: text for name, value in document.items() if (text := _as_text(value))}
+    width = max(map(len, texts), default=0)
+    for name, text in texts.items():
+        say(f"{name:{width}}  {text}")
+
+
+def _as_text(value: Any) -> str:
+    match value:
+        case None:
+            return ""
+        case bool():
+            return "yes" if value else "no"
+        case list():
+            return shlex.join(map(str, value))
+        case dict():
+            return ", ".join(f"{name}={_as_text(one)}" for name, one in value.items() if one is not None)
+    return str(value)
+
+
+def mebibytes(size: int) -> str:
+    return f"{size / 2**20:.1f} MiB"
 
 
 def moment(text: str | None) -> str:

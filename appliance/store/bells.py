@@ -5,14 +5,17 @@ A bell carries only a topic and may be lost, so whoever waits reads the database
 
 import socket
 import threading
+import time
 from collections import defaultdict
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 
 from django.conf import settings
 
-from appliance import heartbeat
+from appliance import hangups, heartbeat
 from appliance.unixsockets import short_name
+
+HANGUP_SECONDS = 0.5
 
 _lock = threading.Lock()
 _subscribers: defaultdict[str, list[Callable[[], None]]] = defaultdict(list)
@@ -64,13 +67,20 @@ def subscribe(topic: str, callback: Callable[[], None]) -> None:
 
 @contextmanager
 def watching(*topics: str) -> Iterator[Callable[[float], bool]]:
-    """Yield `wait(seconds)`, which returns early for any bell rung since the block began or it last returned."""
+    """Yield `wait(seconds)`, which returns early for any bell rung since the block began or it last returned.
+
+    In a request, `wait` raises once the client has hung up.
+    """
     rung = threading.Event()
 
     def wait(seconds: float) -> bool:
-        heard = rung.wait(max(seconds, 0))
-        rung.clear()
-        return heard
+        deadline = time.monotonic() + seconds
+        while True:
+            heard = rung.wait(min(deadline - time.monotonic(), HANGUP_SECONDS))
+            hangups.check()
+            if heard or time.monotonic() >= deadline:
+                rung.clear()
+                return heard
 
     for topic in topics:
         subscribe(topic, rung.set)

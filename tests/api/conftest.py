@@ -83,6 +83,7 @@ def world(layout, agent, other_agent, auditor, operator, admin):
         "sandbox": put(services.create(agent, {}), state="running", vm_id=new_id()),
         "paused sandbox": put(services.create(agent, {}), state="paused", snapshot_id=new_id()),
         "upload": uploads.receive(admin, [b"archive"]).id,
+        "agent's upload": uploads.receive(agent, [b"input"]).id,
         "image job": ImageJob.objects.create(name="earlier", state="failed").id,
         "event": chain.append([denial(actor=agent.name, task=ended.id)])[0],
     }

@@ -123,6 +123,9 @@ ROUTES = {
     "GET image-jobs/{id}/": Entry(staff(), "image job"),
     # Tasks
     "POST uploads/": Entry(workers(), body=b"content"),
+    "GET uploads/": Entry(anyone()),
+    "GET uploads/{id}/": Entry(OWNER_AND_STAFF, "agent's upload"),
+    "DELETE uploads/{id}/": Entry((401, 204, 404, 403, 204, 204), "agent's upload"),
     "GET tasks/": Entry(anyone()),
     "POST tasks/": Entry(workers(), body={"command": ["true"]}),
     "GET tasks/{id}/": Entry(OWNER_AND_STAFF, "ended task"),

@@ -12,6 +12,7 @@ from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metri
 from prometheus_client.registry import Collector
 
 from appliance import __version__
+from appliance.access import concurrency
 from appliance.audit import forwarding, tallies, verification
 from appliance.audit.models import Denial
 from appliance.egress import grants
@@ -56,6 +57,7 @@ class _Appliance(Collector):
             ("memory_promised_bytes", "Memory that running VMs may take.", load.memory_mib << 20),
             ("memory_budget_bytes", "Memory that all VMs together may take.", load.memory_budget_mib << 20),
             ("open_streams", "Streams and waits that the API holds open.", streams.count()),
+            ("waiting_requests", "Requests that wait behind others of their account.", concurrency.waiting()),
             ("data_free_bytes", "Free space on the data disk.", shutil.disk_usage(settings.LAYOUT.root).free),
         ):
             yield GaugeMetricFamily(f"fumehood_{name}", meaning, float(value))

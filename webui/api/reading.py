@@ -27,14 +27,19 @@ def source(meta: Mapping[str, Any]) -> str:
     return peer
 
 
+def length(request: HttpRequest) -> int:
+    """The size that the request announces for its body, or 0."""
+    text = str(request.META.get("CONTENT_LENGTH") or "")
+    return int(text) if re.fullmatch("[0-9]{1,30}", text) else 0
+
+
 def chunks(request: HttpRequest, limit: int, what: str = "a request's body") -> Iterator[bytes]:
     """The body as it arrives, chunked or not. Raises TooLarge past `limit`, and Invalid if it is cut short."""
     size = (
         f"{limit >> 30} GiB" if limit % 2**30 == 0 else f"{limit >> 20} MiB" if limit % 2**20 == 0 else f"{limit} bytes"
     )
     too_large = TooLarge(f"{what} is limited to {size}")
-    length = str(request.META.get("CONTENT_LENGTH") or "")
-    promised = int(length) if re.fullmatch("[0-9]{1,30}", length) else 0
+    promised = length(request)
     if promised > limit:
         raise too_large
     # Django reads a body without a length as empty, though gunicorn has decoded its chunks.

@@ -8,11 +8,13 @@ from typing import Any
 from django.http import StreamingHttpResponse
 
 from appliance import environment
+from appliance.access import concurrency
 from appliance.access.callers import Caller
 from appliance.errors import TooMany
 
 MOST = environment.integer("STREAMS", 200)
 MOST_EACH = max(MOST * 3 // 4, 1)  # One account cannot take them all.
+KEPT_SHARE = 10  # The last tenth of the places is for accounts that hold none.
 
 _lock = threading.Lock()
 _open: Counter[str] = Counter()
@@ -46,7 +48,13 @@ def slot(caller: Caller) -> Slot:
             raise TooMany(f"the appliance is at its limit of {MOST} open streams and waits; close one or try again")
         if _open[caller.name] >= MOST_EACH:
             raise TooMany(f'"{caller.name}" is at its limit of {MOST_EACH} open streams and waits; close one first')
+        if _open[caller.name] and _open.total() >= MOST - MOST // KEPT_SHARE:
+            raise TooMany(
+                f"the appliance is near its limit of {MOST} open streams and waits, and keeps the rest for accounts "
+                f'that hold none; "{caller.name}" holds {_open[caller.name]}, so close one first'
+            )
         _open[caller.name] += 1
+    concurrency.leave()
     return Slot(caller.name)
 
 

@@ -1,16 +1,30 @@
 """uploads/: a file or a tar that a task will be given."""
 
+from typing import Any
+
 from django.urls import path
 
 from appliance import schemas
 from appliance.errors import Invalid
 from appliance.sandboxes import uploads
-from appliance.schemas import BOOLEAN, INTEGER, STRING
+from appliance.sandboxes.models import Upload
+from appliance.schemas import BOOLEAN, INTEGER, STRING, TIME
 from webui import downloads
 from webui.api import reading
-from webui.api.base import Request, Response, View, describe, slot
+from webui.api.base import PAGE_QUERY, Request, Response, View, describe, page, page_of, slot
 
-FIELDS = {"id": STRING, "size": INTEGER, "sha256": STRING, "tar": BOOLEAN}
+UPLOAD = schemas.complete(
+    {
+        "id": STRING,
+        "size": INTEGER,
+        "sha256": STRING,
+        "tar": BOOLEAN,
+        "owner": schemas.nullable(STRING),
+        "created_at": TIME,
+        "in_use": {**BOOLEAN, "description": "An unfinished task or import needs it."},
+    }
+)
+FILTERS = {"owner": schemas.NAME, **PAGE_QUERY}
 TAR = {**BOOLEAN, "description": "The body is a tar to unpack. The type application/x-tar says the same."}
 
 
@@ -18,12 +32,28 @@ def is_tar(request: Request, query: dict[str, bool]) -> bool:
     return query.get("tar", request.content_type.partition(";")[0].strip().lower() == "application/x-tar")
 
 
+def show(upload: Upload) -> dict[str, Any]:
+    return {
+        **{name: getattr(upload, name) for name in ("id", "size", "sha256", "created_at", "in_use")},
+        "tar": upload.is_tar,
+        "owner": upload.owner.name if upload.owner else None,
+    }
+
+
 class Uploads(View):
+    @describe("List uploads", query=FILTERS, reply=page_of(UPLOAD))
+    def get(self, request: Request) -> Response:
+        """Without `work.view_all`, `work.contain` or `audit.view`, only your own."""
+        query, found = self.query(FILTERS), uploads.visible(request.caller)
+        if "owner" in query:
+            found = found.filter(owner__name=query["owner"])
+        return page(request, query, found, show, "id")
+
     @describe(
         "Upload a file or a tar",
         body_type=downloads.BYTES,
         query={"tar": TAR},
-        reply=schemas.complete(FIELDS),
+        reply=UPLOAD,
         status=201,
     )
     def post(self, request: Request) -> Response:
@@ -33,8 +63,20 @@ class Uploads(View):
             raise Invalid("send the file's own bytes as the body, not a form; with curl, --data-binary @FILE")
         content = reading.chunks(request._request, uploads.MAX_BYTES, "an upload")
         with slot(request.caller):
-            upload = uploads.receive(request.caller, content, is_tar=tar)
-        return Response({"id": upload.id, "size": upload.size, "sha256": upload.sha256, "tar": tar}, status=201)
+            upload = uploads.receive(request.caller, content, is_tar=tar, announced=reading.length(request._request))
+        return Response(show(uploads.find(request.caller, upload.id)), status=201)
 
 
-urlpatterns = [path("uploads/", Uploads.as_view())]
+class One(View):
+    @describe("Read an upload's record", reply=UPLOAD)
+    def get(self, request: Request, id: str) -> Response:
+        return Response(show(uploads.find(request.caller, id)))
+
+    @describe("Delete an upload that no unfinished work needs", status=204)
+    def delete(self, request: Request, id: str) -> Response:
+        """Another account's takes `work.contain`."""
+        uploads.delete(request.caller, id)
+        return Response(status=204)
+
+
+urlpatterns = [path("uploads/", Uploads.as_view()), path("uploads/<str:id>/", One.as_view())]
