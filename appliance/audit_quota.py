@@ -17,7 +17,7 @@ _SECONDS_BETWEEN_ALERTS = 600
 def event_size(event: Mapping[str, Any]) -> int:
     """Estimates the bytes that an event takes on disk, from the fields whose length a caller can choose."""
     size = ROW_BYTES + len(event.get("path") or "") + len(event.get("rule") or "") + 2 * len(event.get("host") or "")
-    if "query" in event or "detail" in event:
+    if event.get("kind") != "egress.result" and ("query" in event or "detail" in event):  # A result's is a few numbers.
         size += len(ascii((event.get("query"), event.get("detail"))))
     return size
 
@@ -55,8 +55,8 @@ class AuditQuota:
         if not (bucket := self._buckets.get(account)):
             now = self._clock()
             bucket = self._buckets[account] = _Bucket(self._capacity, now, now)
-        # What must be recorded anyway runs up a debt, which is capped so that the account recovers.
-        bucket.left = max(self._refill(bucket) - size, -self._capacity)
+        # What must be recorded anyway runs up a debt, which is capped at a minute's worth.
+        bucket.left = max(self._refill(bucket) - size, -self._capacity / 60)
         if bucket.left > 0 or bucket.filled < bucket.next_alert:
             return None
         bucket.next_alert = bucket.filled + _SECONDS_BETWEEN_ALERTS

@@ -32,7 +32,7 @@ class Denials:
 
     def record(self, event: Event, wait: bool) -> asyncio.Future[int] | None:
         """With `wait`, the coming id of the event, unless it was folded."""
-        if self._journal.broken or not self._allowance.take():
+        if self._journal.broken or self._journal.quota.exceeded(event["actor"]) or not self._allowance.take():
             self._fold(event)
         elif wait:
             return self._journal.write(event)
@@ -40,10 +40,10 @@ class Denials:
             self._journal.note(event)
         return None
 
-    def tick(self) -> None:
+    def tick(self, over_quota: bool) -> None:
         """Writes the folds, but less often while they are many, so that a flood cannot fill the disk."""
         self._ticks += 1
-        if len(self._folds) < _MAX_FOLDS // 4 or self._ticks >= _TICKS_WHILE_FULL:
+        if len(self._folds) < (2 if over_quota else _MAX_FOLDS // 4) or self._ticks >= _TICKS_WHILE_FULL:
             self.flush()
 
     def flush(self) -> None:

@@ -5,8 +5,10 @@ import contextlib
 import logging
 import queue
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from time import monotonic
 
+from appliance.audit_quota import AuditQuota, event_size
 from appliance.gateway.contract import Event, Sink
 
 log = logging.getLogger(__name__)
@@ -17,8 +19,11 @@ _RETRY = 0.5
 # takes to serve that many. Large groups share one commit, and keep the code of each step in the CPU's caches.
 _GATHER_EACH, _GATHER_MOST = 0.0004, 0.012
 _CROWD = 3  # so many waiting at once is load
+# A larger group takes several commits, so that each holds the database's write lock only briefly.
+MAX_COMMIT_EVENTS, MAX_COMMIT_BYTES = 256, 512 * 1024
 
-_Entry = tuple[Event, asyncio.Future[int] | None, Callable[[int], None] | None]
+# The event, its waiter, what to call if the waiter has gone, and its size.
+_Entry = tuple[Event, asyncio.Future[int] | None, Callable[[int], None] | None, int]
 
 
 class Unwritable(Exception):
@@ -28,9 +33,11 @@ class Unwritable(Exception):
 class Journal:
     """One commit is under way at a time; all that arrives meanwhile goes into the next."""
 
-    def __init__(self, sink: Sink, on_failure: Callable[[], None]) -> None:
+    def __init__(self, sink: Sink, quota: AuditQuota, on_failure: Callable[[], None]) -> None:
         self.broken = False  # the latest commit failed
+        self.quota = quota
         self._sink, self._on_failure = sink, on_failure
+        self._committing_since: float | None = None
         self._loop = asyncio.get_running_loop()
         self._entries: list[_Entry] = []
         self._trips: dict[str, str] = {}
@@ -45,17 +52,23 @@ class Journal:
     def idle(self) -> bool:
         return not (self._busy or self._entries)
 
+    @property
+    def commit_seconds(self) -> float:
+        """How long the commit that is under way has taken so far."""
+        since = self._committing_since
+        return 0 if since is None else monotonic() - since
+
     def write(self, event: Event, abandoned: Callable[[int], None] | None = None) -> asyncio.Future[int]:
         """The event's id once it is durable, or Unwritable. If the waiter has gone by then, `abandoned` gets the id."""
         future = self._loop.create_future()
-        self._entries.append((event, future, abandoned))
+        self._add(event, future, abandoned)
         self._waiting += 1
         self._gather()
         return future
 
     def note(self, event: Event) -> None:
         """Stores the event soon, and keeps it until that succeeds."""
-        self._entries.append((event, None, None))
+        self._add(event, None, None)
         if not self._timer:
             self._later(_LINGER)
 
@@ -72,6 +85,12 @@ class Journal:
         if self._entries:
             log.error("%d events could not be written before the gateway stopped", len(self._entries))
         self._groups.put(None)
+
+    def _add(self, event: Event, future: asyncio.Future[int] | None, abandoned: Callable[[int], None] | None) -> None:
+        size = event_size(event)
+        self._entries.append((event, future, abandoned, size))
+        if alert := self.quota.charge(event["actor"], size):
+            self._entries.append((alert | {"sandbox": event["sandbox"], "task": event["task"]}, None, None, 0))
 
     def _later(self, seconds: float) -> None:
         def ring() -> None:
@@ -105,7 +124,7 @@ class Journal:
     def _work(self) -> None:
         while group := self._groups.get():
             entries, trips = group
-            ids = self._commit([entry[0] for entry in entries])
+            ids = self._commit(entries)
             for sandbox, why in list(trips.items()):
                 try:
                     self._sink.trip(sandbox, why)
@@ -115,31 +134,36 @@ class Journal:
             with contextlib.suppress(RuntimeError):  # The gateway has stopped.
                 self._loop.call_soon_threadsafe(self._settle, entries, ids, trips)
 
-    def _commit(self, events: list[Event]) -> list[int] | None:
+    def _commit(self, entries: list[_Entry]) -> list[int]:
+        """Returns the ids of the entries that were stored, which are fewer than all if a commit failed."""
+        stored: list[int] = []
         try:
-            ids = self._sink.commit(events) if events else []
-            if len(ids) != len(events):
-                raise ValueError(f"{len(ids)} ids for {len(events)} events")
+            for events in _batches(entries):
+                self._committing_since = monotonic()
+                ids = self._sink.commit(events)
+                if len(ids) != len(events):
+                    raise ValueError(f"{len(ids)} ids for {len(events)} events")
+                stored += ids
         except Exception as error:
             if not self.broken:
                 log.error("the audit trail cannot be written, so all egress is denied: %s", error)
-            return None
-        return ids
+        self._committing_since = None
+        return stored
 
-    def _settle(self, entries: list[_Entry], ids: list[int] | None, trips: dict[str, str]) -> None:
+    def _settle(self, entries: list[_Entry], ids: list[int], trips: dict[str, str]) -> None:
         self._busy = False
         self._trips.update(trips)
-        if ids is None:
-            self._fail(entries)
+        for (_, future, abandoned, _), id in zip(entries, ids, strict=False):
+            if future and not future.done():
+                future.set_result(id)
+            elif abandoned:
+                abandoned(id)
+        if failed := entries[len(ids) :]:
+            self._fail(failed)
         elif ids:
             if self.broken:
                 log.warning("the audit trail can be written again")
             self.broken = False
-            for (_, future, abandoned), id in zip(entries, ids, strict=True):
-                if future and not future.done():
-                    future.set_result(id)
-                elif abandoned:
-                    abandoned(id)
         under_way = self._being_served + self._waiting
         self._expected = under_way if under_way >= _CROWD else 0
         if self._trips and not trips:
@@ -147,17 +171,30 @@ class Journal:
         elif self._waiting:
             self._gather()
         elif self._entries or self._trips:
-            self._later(_RETRY if ids is None or trips else _LINGER)
+            self._later(_RETRY if failed or trips else _LINGER)
 
     def _fail(self, entries: list[_Entry]) -> None:
         kept: list[_Entry] = []
-        for event, future, _ in entries:
+        for event, future, _, size in entries:
             # An allowed request that still waits is now refused, and recorded as that.
             if event.get("verdict") != "allowed" or not future or future.done():
-                kept.append((event, None, None))
+                kept.append((event, None, None, size))
             if future and not future.done():
                 future.set_exception(Unwritable())
         self._entries[:0] = kept
         if not self.broken:
             self.broken = True
             self._loop.call_soon(self._on_failure)  # after the waiters above have heard
+
+
+def _batches(entries: list[_Entry]) -> Iterator[list[Event]]:
+    events: list[Event] = []
+    total = 0
+    for event, _, _, size in entries:
+        events.append(event)
+        total += size
+        if total >= MAX_COMMIT_BYTES or len(events) >= MAX_COMMIT_EVENTS:
+            yield events
+            events, total = [], 0
+    if events:
+        yield events

@@ -40,6 +40,8 @@ class Passage:
         """Decides, and commits the event if the request is allowed."""
         tenant, request = self.tenant, self.request
         decision = self.decision = tenant.decide(request, tenant.resolver.known(request.host))
+        if decision.allowed and tenant.over_quota:
+            decision = self.decision = refusal(Reason.LIMIT, tenant.commons.journal.quota.why)
         if decision.allowed and not decision.addresses:
             try:
                 decision = tenant.decide(request, await tenant.resolver.resolve(request.host))

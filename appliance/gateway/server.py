@@ -15,6 +15,8 @@ from typing import Any
 
 import uvloop
 
+from appliance import heartbeat
+from appliance.audit_quota import AuditQuota
 from appliance.gateway.certificates import Mint
 from appliance.gateway.contract import Sink, Source
 from appliance.gateway.door import Door
@@ -42,6 +44,7 @@ class Gateway:
         self.ready = threading.Event()  # set once a policy has been read
         self._sink, self._keys, self._lookup, self._dial = sink, keys, lookup, dial
         self._limits = limits or Limits.configured()
+        self._quota = AuditQuota.configured()
         self._loop = uvloop.new_event_loop()
         self._stopping = asyncio.Event()
         self._policy = PolicyWatcher(source, keys, self._limits.poll_seconds, partial(self._call, self._apply))
@@ -75,7 +78,8 @@ class Gateway:
             self._loop.call_soon_threadsafe(function, *arguments)
 
     async def _serve(self) -> None:
-        journal, mint = Journal(self._sink, self._review), Mint(self._keys.ca_key, self._keys.ca_certificate)
+        journal = Journal(self._sink, self._quota, self._review)
+        mint = Mint(self._keys.ca_key, self._keys.ca_certificate)
         self._commons = Commons(self._limits, journal, mint, self._lookup, self._dial)
         self._policy.start()
         self._listeners.start()
@@ -143,11 +147,22 @@ class Gateway:
             log.error("the policy has not been read for %g s, so all egress is denied", self._limits.stale_seconds)
             self._policy.resend = True
             self._apply(None)
+        heartbeat.beat("event loop", self._fault())
         # While the journal is broken, folds wait so as not to pile up in it, unless it has nothing else to retry with.
         writable = not self._commons.journal.broken or self._commons.journal.idle
         for tenant in self._tenants.values():
             if writable:
-                tenant.denials.tick()
+                tenant.denials.tick(tenant.over_quota)
             tenant.pool.prune()
             for connection in tenant.connections:
                 connection.check_idle(now)
+
+    def _fault(self) -> str:
+        """Says why no sandbox's request can leave, or nothing. A lockdown is no fault."""
+        if not self._commons.readable:
+            return "it denies all egress, because the policy cannot be read"
+        if self._commons.journal.broken:
+            return "it denies all egress, because the audit trail cannot be written"
+        if self._commons.journal.commit_seconds > self._limits.stale_seconds:
+            return "all egress waits, because a write to the audit trail hangs"
+        return ""

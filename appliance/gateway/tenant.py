@@ -64,6 +64,11 @@ class Tenant:
         self.denials.destinations = commons.denied_before.pop(grant.sandbox, set())
         self.tripped = False
 
+    @property
+    def over_quota(self) -> bool:
+        """Whether its owner has added all that it may to the audit trail for now."""
+        return self.commons.journal.quota.exceeded(self.grant.owner)
+
     def decide(self, request: Request, addresses: Sequence[str] | None = None) -> Decision:
         commons, grant = self.commons, self.grant
         if not commons.readable:

@@ -24,6 +24,7 @@ METHODS = (*HTTP_METHODS, *git.SERVICES)
 SCHEMES = ("https", "http", "tcp")
 METHOD_PATTERN = "[A-Z][A-Z_-]{0,31}"  # What the gateway reads as a method.
 
+_LOGIN = re.compile(r"(?:^|(?<= )|(?<=://))[^/ ]*@")  # It may hold a password, which no message should repeat.
 _ORDER = {method: position for position, method in enumerate(METHODS)}
 _COMMON_METHODS = HTTP_METHODS[:7]
 # A deny rule that took one of these for a method would look right, and never match.
@@ -61,7 +62,7 @@ def parse_rule(text: str, purpose: Purpose = "allow") -> Rule:
     try:
         return _parse(text, purpose)
     except Invalid as error:
-        raise Invalid(f"rule {quoted(text)}: {error}") from None
+        raise Invalid(f"rule {quoted(_LOGIN.sub('...@', text[:MAX_LENGTH]))}: {error}") from None
 
 
 def parse_method(word: str) -> str:

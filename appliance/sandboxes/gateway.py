@@ -18,6 +18,7 @@ from appliance.sandboxes import host, transitions, work
 from appliance.sandboxes.models import Sandbox
 from appliance.sandboxes.states import State
 from appliance.store import bells, generation
+from appliance.store.transactions import snapshot, write_lock
 
 log = logging.getLogger(__name__)
 
@@ -28,8 +29,9 @@ class Source:
     def generation(self) -> int:
         return generation.of_egress()
 
+    @snapshot()
     def load(self) -> Snapshot:
-        # The generation is read first: a change during these reads moves it, and everything is loaded again.
+        """Reads one moment's configuration. A mix of two moments could allow what both of them deny."""
         current = generation.of_egress()
         running = Sandbox.objects.filter(state=State.RUNNING, ending="").select_related("owner__role")
         profiles: dict[str, grants.Effective] = {}
@@ -81,10 +83,12 @@ def _grant(sandbox: Sandbox, profiles: dict[str, grants.Effective]) -> Grant | N
 
 class Sink:
     def commit(self, events: list[Event]) -> list[int]:
-        return chain.append(events)
+        with write_lock(urgent=True):
+            return chain.append(events)
 
     def trip(self, sandbox: str, why: str) -> None:
-        transitions.end(sandbox, State.STOPPED, why)
+        with write_lock(urgent=True):  # Every sandbox's next commit waits behind this one.
+            transitions.end(sandbox, State.STOPPED, why)
 
 
 def main() -> None:
