@@ -36,12 +36,22 @@ class Console:
 
     def fields(self, address):
         """What a browser would send if the form on this page were submitted untouched."""
-        form = self.get(address).context["form"]
-        values = {field.name: field.value() for field in form}
-        return {name: value for name, value in values.items() if value is not None and value is not False}
+        return sent_back(self.get(address))
+
+    def form(self, address):
+        """The same, with the CSRF token of that one page."""
+        page = self.get(address)
+        token = re.search(r'name="csrfmiddlewaretoken" value="(\w+)"', page.content.decode())[1]
+        return sent_back(page) | {"csrfmiddlewaretoken": token}
 
     def is_in(self):
         return self.get("account/").status_code == 200
+
+
+def sent_back(page):
+    """The fields of the form on this page."""
+    values = {field.name: field.value() for field in page.context["form"] if field.widget_type != "password"}
+    return {name: value for name, value in values.items() if value is not None and value is not False}
 
 
 def words(response):

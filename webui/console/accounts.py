@@ -12,7 +12,7 @@ from appliance.access.models import Account, Role, Token
 from appliance.sandboxes.models import Sandbox
 from appliance.sandboxes.states import UNFINISHED
 from webui.console import flows, forms, paging, wording
-from webui.console.pages import Request, show
+from webui.console.pages import Request, show_once
 
 
 class AccountForm(flows.Named):
@@ -46,7 +46,7 @@ def tokens_of(request: Request, account: Account) -> paging.Page:
 def show_token(request: Request, token: Token, text: str) -> HttpResponseBase:
     """The one page that has a token's text. It is a reply to the POST, so nothing has to keep the text for it."""
     url = request.build_absolute_uri("/").rstrip("/")
-    return show(request, "token", token=token, text=text, url=url, back=address(request.caller, token.account))
+    return show_once(request, "token", address(request.caller, token.account), token=token, text=text, url=url)
 
 
 def work_stopped(account: Account) -> str:

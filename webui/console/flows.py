@@ -1,20 +1,21 @@
 """The two exchanges that most pages are made of: filling in a form, and confirming an action."""
 
 from collections.abc import Callable, Iterable, Iterator
-from typing import Any
+from typing import Any, Self, TypeVar
 
 from django import forms as django_forms
 from django.http import HttpResponseBase, QueryDict
 
 from appliance.access import changes, references
 from appliance.access.models import Configured
-from appliance.errors import Conflict, Invalid
+from appliance.errors import Conflict, Invalid, NotFound
 from webui import downloads
 from webui.api import reading
 from webui.console import differences, forms
 from webui.console.pages import Request, done, note_refusal, show
 
 Action = Callable[[], HttpResponseBase | None]
+Item = TypeVar("Item", bound=Configured)
 
 
 def posted(request: Request) -> QueryDict | None:
@@ -78,37 +79,82 @@ class Why(forms.Form):
     )
 
 
+def edited(request: Request, name: str, get: Callable[[str], Item]) -> Item | None:
+    """Find what an editor is about. It is None if new, or deleted while the form was open, which `Named` then says."""
+    try:
+        return get(name) if name else None
+    except NotFound:
+        if request.method == "POST":
+            return None
+        raise
+
+
 class Versioned(forms.Form):
-    """Carries the version that the person saw, so that the service can tell if somebody else got there first."""
+    """Acts only on the version that the person saw. If there is a newer one it says so, and may then be sent again."""
 
     version = django_forms.IntegerField(widget=django_forms.HiddenInput, min_value=0)
+    # Versions start again when a name is reused, but primary keys do not.
+    pk = django_forms.IntegerField(widget=django_forms.HiddenInput, required=False)
+
+    stale = False
+
+    def __init__(self, request: Request, version: int, pk: int | None = None, /, **initial: Any) -> None:
+        super().__init__(posted(request), initial={**initial, "version": version, "pk": pk})
+
+    @classmethod
+    def of(cls, request: Request, item: Configured) -> Self:
+        return cls(request, item.version, item.pk)
+
+    def is_stale(self) -> bool:
+        seen, now = self.cleaned_data, self.initial
+        return seen["version"] != now["version"] or seen["pk"] not in (None, now["pk"])
+
+    def attempt(self, action: Callable[[], Any]) -> Any:
+        if not self.is_valid():
+            return None
+        if not self.is_stale():
+            result = super().attempt(action)
+            # The service checks again under the write lock, for a change since this request read the object.
+            if not (isinstance(self.problem, Conflict) and self.problem.faults[0].field == "version"):
+                return result
+            del self.errors["__all__"]
+        self.catch_up()
+        return None
+
+    def catch_up(self) -> None:
+        """Have the page say that the form was stale, and carry the current version from here on."""
+        self.stale, self.status = True, Conflict.status
+        for name in ("version", "pk"):
+            self.data[name] = self.initial[name]  # type: ignore[index]
 
 
 class Editor(Versioned):
-    """Edits one document, which is `current` on the server now (None if it is still to be made)."""
+    """Edits one document, which is `current` on the server (None if there is none)."""
 
     overtaken: list[differences.Difference] | None = None
 
-    def __init__(self, request: Request, current: dict[str, Any] | None, version: int, **initial: Any) -> None:
-        self.current, self.current_version = current, version
-        super().__init__(posted(request), initial={**self.spread(current or {}), **initial, "version": version})
+    def __init__(
+        self, request: Request, current: dict[str, Any] | None, version: int, pk: int | None = None, /, **initial: Any
+    ) -> None:
+        self.current = current
+        super().__init__(request, version, pk, **{**self.spread(current or {}), **initial})
 
     def spread(self, document: dict[str, Any]) -> dict[str, Any]:
-        """The fields' values for a document."""
+        """Give the fields' values for a document."""
         return document
 
     def document(self) -> dict[str, Any]:
         raise NotImplementedError
 
     def attempt(self, action: Callable[[], Any]) -> Any:
-        typed = self.document() if self.is_valid() else {}
         result = super().attempt(action)
-        if isinstance(self.problem, Conflict) and self.problem.faults[0].field == "version":
-            # Having been shown what they would undo, the person may save again.
-            del self.errors["__all__"]
-            self.overtaken = differences.between(self.current, typed)
-            self.data["version"] = str(self.current_version)  # type: ignore[index]
+        if self.stale and self.current is not None:
+            self.overtaken = differences.between(self.current, self.saved_as())
         return result
+
+    def saved_as(self) -> dict[str, Any]:
+        """Give the whole document as saving would leave it."""
+        return self.document()
 
 
 class Named(Editor):
@@ -118,13 +164,30 @@ class Named(Editor):
     description = forms.text("Description")
 
     def __init__(self, request: Request, item: Configured | None, **initial: Any) -> None:
-        super().__init__(request, item.document if item else None, item.version if item else changes.NEW, **initial)
+        state = (item.document, item.version, item.pk) if item else (None, changes.NEW, None)
+        super().__init__(request, *state, **initial)
         self.item = item
+        addressed = request.resolver_match.kwargs.get("name", "") if request.resolver_match else ""
+        self.deleted = bool(addressed) and not item
         if item:
             del self.fields["name"]
+        elif self.deleted and self.is_bound:
+            self.data.setdefault("name", addressed)  # type: ignore[attr-defined]
+
+    def is_stale(self) -> bool:
+        return bool(self.item or self.deleted) and super().is_stale()
+
+    def attempt(self, action: Callable[[], Any]) -> Any:
+        # This comes before other errors, since it may be their cause: a new secret needs a value.
+        if self.deleted and self.errors and self.cleaned_data.get("version"):
+            self.catch_up()
+        return super().attempt(action)
+
+    def saved_as(self) -> dict[str, Any]:
+        return (self.current or {}) | self.document()
 
     def arguments(self) -> tuple[str, dict[str, Any], int]:
-        """What every `save` takes after the caller."""
+        """Give what every `save` takes after the caller."""
         if self.item:
             return self.item.name, self.document(), self.cleaned_data["version"]
         return self.cleaned_data["name"], self.document(), changes.NEW
@@ -141,7 +204,7 @@ def delete(
     request: Request, item: Configured, remove: Callable[[int], Any], effects: Iterable[str], back: str
 ) -> HttpResponseBase:
     """`remove` takes the version. Afterwards the browser goes to the list of such things."""
-    form = Versioned(posted(request), initial={"version": item.version})
+    form = Versioned.of(request, item)
 
     def action() -> HttpResponseBase:
         remove(form.cleaned_data["version"])

@@ -15,6 +15,7 @@ from appliance.errors import Fault, Invalid, Problem
 from webui.api.problems import as_problem
 
 _PLACE = re.compile(r"(?:\[(?P<index>[0-9]+)\]|\.(?P<key>.+))?", re.DOTALL)
+_GONE = {"invalid_choice": '"%(value)s" is not on offer; somebody may have deleted it'}
 CODE = {"class": "code", "spellcheck": "false", "autocapitalize": "off", "autocomplete": "off"}
 
 
@@ -58,11 +59,13 @@ class Lines(forms.CharField):
 
 
 class Pairs(Lines):
-    """A mapping, typed as `NAME=value` on each line, or with another separator."""
+    """A mapping, typed as `NAME=value` on each line. It is written with `separator`, and read up to a `splitter`."""
 
-    def __init__(self, label: str, help_text: str = "", example: str = "", separator: str = "=") -> None:
+    def __init__(
+        self, label: str, help_text: str = "", example: str = "", separator: str = "=", splitter: str = "="
+    ) -> None:
         super().__init__(label, help_text, example)
-        self.separator = separator
+        self.separator, self.splitter = separator, splitter
         self.keys: dict[str, Line] = {}
 
     def prepare_value(self, value: Any) -> Any:
@@ -74,7 +77,7 @@ class Pairs(Lines):
         super().clean(value)
         pairs, errors, self.keys = {}, [], {}
         for line in self.lines:
-            key, *rest = (part.strip() for part in line.text.split(self.separator.strip() or None, 1))
+            key, *rest = (part.strip() for part in re.split(self.splitter, line.text, maxsplit=1))
             if not rest:
                 errors.append(LineError(line, f"write it like {self.widget.attrs['placeholder']}"))
             elif key in pairs:
@@ -115,12 +118,14 @@ def switch(label: str, help_text: str = "") -> Any:
 
 
 def choice(label: str, help_text: str = "", required: bool = True) -> Any:
-    return forms.ChoiceField(label=label, help_text=help_text, required=required)
+    return forms.ChoiceField(label=label, help_text=help_text, required=required, error_messages=_GONE)
 
 
 def several(label: str, help_text: str = "") -> Any:
     widget = forms.CheckboxSelectMultiple({"class": "options"})
-    return forms.MultipleChoiceField(label=label, help_text=help_text, required=False, widget=widget)
+    return forms.MultipleChoiceField(
+        label=label, help_text=help_text, required=False, widget=widget, error_messages=_GONE
+    )
 
 
 def secret(label: str, help_text: str = "", required: bool = True, fills: str = "new-password") -> Any:
@@ -149,6 +154,24 @@ class Form(forms.Form):
         """Those of the fields that were filled in."""
         values = {name: self.cleaned_data[prefix + name] for name in names}
         return {name: value for name, value in values.items() if value not in (None, "", [], {})}
+
+    def is_edited(self, name: str) -> bool:
+        """Tell whether a text field holds other than it was given, apart from the line endings that browsers change."""
+        given = self.fields[name].prepare_value(self.initial.get(name))
+        was, now = (re.split(r"\r\n|\r|\n", str(text or "").strip()) for text in (given, self.data.get(name)))
+        return was != now
+
+    def is_typed(self, name: str) -> bool:
+        """Tell whether the person put something into a text field, which must then not be dropped silently."""
+        return bool(self.cleaned_data.get(name)) and self.is_edited(name)
+
+    def to_enter_again(self) -> list[str]:
+        """Name the fields whose content a refusal loses, and which the browser would let the person leave empty."""
+        return [
+            str(field.label)
+            for field in self
+            if field.widget_type in ("password", "manyfiles") and field.data and not field.field.required
+        ]
 
     def attempt(self, action: Callable[[], Any]) -> Any:
         """The result of `action` if the form is filled in and the service accepts it. Else None, and errors."""

@@ -1,13 +1,14 @@
 """Decides whether a browser's session may see pages yet, or still: signed in, not idle, and with its second factor."""
 
 import time
+from collections.abc import Callable
 from contextlib import suppress
 from typing import Any
 from urllib.parse import urlencode
 
 from django.contrib import auth, messages
 from django.contrib.auth.middleware import get_user
-from django.contrib.sessions.backends.base import UpdateError
+from django.contrib.sessions.backends.db import SessionStore
 from django.contrib.sessions.models import Session
 from django.db import DatabaseError
 from django.http import HttpRequest, HttpResponse
@@ -18,6 +19,7 @@ from django_htmx.http import HttpResponseClientRedirect
 from appliance.access.callers import Caller
 from appliance.access.models import Account
 from appliance.site import sections
+from appliance.store.transactions import write_lock
 from webui.api import reading
 from webui.console import authenticator
 
@@ -38,6 +40,28 @@ def note_activity(request: HttpRequest) -> None:
     request.session[SEEN] = time.time()
 
 
+def keep_alive(request: Any) -> None:
+    """Put off the idle expiry. Call it after the view, so that a lockdown does not wait behind this write."""
+    refreshes_itself = request.htmx and request.method == "GET"
+    if not refreshes_itself and time.time() - request.session.get(SEEN, 0) > _NOTED_EVERY:
+        update_session(request, SEEN, lambda _: time.time())
+
+
+def stored_session(request: HttpRequest) -> SessionStore:
+    """Read the session again, with whatever its other requests have saved since this one began."""
+    return SessionStore(request.session.session_key)
+
+
+def update_session(request: HttpRequest, key: str, change: Callable[[Any], Any]) -> None:
+    """Change one entry of the session at once, without undoing what its other requests save meanwhile."""
+    with suppress(DatabaseError), write_lock():  # A full disk must not keep an admin from reading.
+        stored, modified = stored_session(request), request.session.modified
+        request.session[key] = stored[key] = change(stored.get(key))
+        request.session.modified = modified
+        if stored.session_key:  # It has none if the session has ended.
+            stored.save()
+
+
 def end_sessions_if_deactivated(instance: Account, **_: Any) -> None:
     """Or else they would work again, second factor and all, when the user is reactivated."""
     if not instance.is_active:
@@ -56,13 +80,6 @@ def detour(request: Any, stage: str = "") -> HttpResponse | None:
         auth.logout(request)
         messages.info(request, "You were signed out because you were idle.")
         return _send(request, "sign-in")
-    # A page that refreshes itself is no sign of a person.
-    if idle > _NOTED_EVERY and not (request.htmx and request.method == "GET"):
-        note_activity(request)
-        with suppress(DatabaseError, UpdateError):  # A full disk must not keep an admin from reading.
-            request.session.save()
-        request.session.modified = False
-
     if request.user.is_verified():
         return None
     if authenticator.device_of(request.user):

@@ -15,7 +15,7 @@ from appliance import schemas
 from appliance.access.callers import Caller
 from appliance.errors import Forbidden, Problem
 from webui.api.problems import as_problem
-from webui.console import gate, navigation
+from webui.console import gate, navigation, resubmission
 
 View = Callable[..., HttpResponseBase]
 READ = ("GET", "HEAD")
@@ -55,9 +55,12 @@ def page(*permissions: str, methods: tuple[str, ...] = READ, stage: str = "") ->
                 if permissions:
                     request.caller.require(*permissions)
                 schemas.check_storable([arguments, dict(request.GET.lists())])
-                return view(request, **arguments)
+                return resubmission.once(request, lambda: view(request, **arguments))
             except Exception as error:
                 return _refuse(request, as_problem(error), framed=not stage)
+            finally:
+                if hasattr(request, "caller"):
+                    gate.keep_alive(request)
 
         return run
 
@@ -70,6 +73,13 @@ def show(request: Request, template: str, status: int = 200, /, **context: Any) 
     section = request.path.split("/")[2] or "overview"
     context = {"me": caller.account, "section": section, **navigation.abilities(caller), **frame, **context}
     return render(request, f"console/{template}.html", context, status=status)
+
+
+def show_once(request: Request, template: str, onward: str, /, **context: Any) -> HttpResponse:
+    """Answer a form with a new credential. Nothing keeps it, so sending the form again only leads to `onward`."""
+    response = show(request, template, onward=onward, **context)
+    response.onward = onward  # type: ignore[attr-defined]
+    return response
 
 
 def done(request: HttpRequest, message: str, route: str, *arguments: Any) -> HttpResponse:

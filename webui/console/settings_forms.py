@@ -14,6 +14,7 @@ from webui.console import flows, forms
 from webui.console.pages import Request
 
 WITHHELD = "[removed]"
+_AFTER_HOST = r"\s++(?:=|:(?=\s))?|[:=]"  # A colon that begins an address, as in `localhost ::1`, is not one.
 
 
 def pem(label: str, help_text: str, first_line: str, required: bool = False) -> Any:
@@ -71,12 +72,20 @@ class SiteFile(Discreet):
 
 class Section(Discreet, flows.Editor):
     TITLE = ABOUT = ""
+    # Emptying the first field switches the others off, so what is typed into them would be lost.
+    DEPENDENTS: dict[str, list[str]] = {}
 
     def __init__(self, request: Request, value: dict[str, Any]) -> None:
         super().__init__(request, value, sections.version_of(value))
 
+    def clean(self) -> None:
+        for name, dependents in self.DEPENDENTS.items():
+            typed = [f'"{self[other].label}"' for other in dependents if self.is_typed(other)]
+            if typed and self.cleaned_data.get(name) == "":
+                self.add_error(name, f"fill this in, or else empty {' and '.join(typed)}")
+
     def document(self) -> dict[str, Any]:
-        return {name: self.cleaned_data[name] for name in self.fields if name != "version"}
+        return {field.name: self.cleaned_data[field.name] for field in self.visible_fields()}
 
     def groups(self) -> dict[str, list[Any]]:
         return {"": self.visible_fields()}
@@ -88,7 +97,9 @@ class Hosts(Section):
         "Fixed addresses, for sites without DNS and services on the appliance itself. A profile must still allow each."
     )
 
-    hosts = forms.Pairs("Names and addresses", "One name and its address to a line.", "llm.corp.example 10.20.0.5", " ")
+    hosts = forms.Pairs(
+        "Names and addresses", "One name and its address to a line.", "llm.corp.example: 10.20.0.5", ": ", _AFTER_HOST
+    )
     hosts.widget.attrs["rows"] = 8
 
     def spread(self, document: dict[str, Any]) -> dict[str, Any]:
@@ -112,6 +123,7 @@ class Mirrors(Section):
         "apt": ("url", "secret", "allow", "suites", "components", "signed_by"),
     }
     PLACES = {f"{tool}.{name}": f"{tool}_{name}" for tool, names in _FIELDS.items() for name in names}
+    DEPENDENTS = {f"{tool}_url": [f"{tool}_{name}" for name in names[1:]] for tool, names in _FIELDS.items()}
 
     def __init__(self, request: Request, value: dict[str, Any]) -> None:
         super().__init__(request, value)
@@ -159,6 +171,7 @@ class Retention(Section):
 class Siem(Section):
     TITLE = "SIEM forwarding"
     ABOUT = "Every event is sent by syslog, in order. While the receiver is down, events wait here."
+    DEPENDENTS = {"host": ["port", "ca"]}
 
     host = forms.text("Host", "Empty: nothing is forwarded.", "siem.corp.example", code=True)
     port = forms.number("Port", "If empty: 6514 with TLS, else 514.")

@@ -16,7 +16,7 @@ from appliance.access.permissions import PERMISSIONS
 from appliance.errors import Conflict, Invalid
 from webui.console import accounts as shared
 from webui.console import authenticator, flows, forms, guesses
-from webui.console.pages import FORM, Request, done, page, show
+from webui.console.pages import FORM, Request, done, page, show_once
 from webui.console.views.signin import CodeForm, destination
 
 _PENDING_KEY = "authenticator_key"
@@ -75,7 +75,7 @@ def set_up(request: Request) -> HttpResponseBase:
         del request.session[_PENDING_KEY]
         django_otp.login(request, device)
         onward = destination(request) if "next" in request.GET else reverse("console:account")
-        return show(request, "recovery_codes", codes=codes, onward=onward)
+        return show_once(request, "recovery_codes", onward, codes=codes)
 
     if response := form.attempt(enable):
         return response
@@ -106,7 +106,7 @@ def remove(request: Request) -> HttpResponseBase:
 def renew_codes(request: Request) -> HttpResponseBase:
     def action() -> HttpResponseBase:
         codes = authenticator.renew_codes(request.caller)
-        return show(request, "recovery_codes", codes=codes, onward=reverse("console:account"))
+        return show_once(request, "recovery_codes", reverse("console:account"), codes=codes)
 
     return _with_password(request, action, "Make new recovery codes?", "Make codes", ["The old ones stop working."])
 

@@ -1,10 +1,12 @@
 """The images that VMs run: what is installed, uploading one, removing one."""
 
 from collections import Counter
+from datetime import timedelta
 
 from django.contrib import messages
 from django.http import HttpResponse, HttpResponseBase
 from django.urls import path, reverse
+from django.utils import timezone
 
 from appliance import schemas
 from appliance.access.models import Role
@@ -16,6 +18,8 @@ from webui.console import flows, paging, wording
 from webui.console.navigation import NEEDS
 from webui.console.pages import FORM, WRITE, Request, done, page, show
 
+_NEWS = timedelta(hours=1)  # After that, a failure shows only in the list.
+
 
 @page(*NEEDS["images"])
 def index(request: Request) -> HttpResponseBase:
@@ -26,7 +30,8 @@ def index(request: Request) -> HttpResponseBase:
         (image, [role.name for role in roles if role.may_use("image", image.name)], running[image.name])
         for image in listed.rows
     ]
-    context = {"rows": rows, "jobs": jobs, "going": any(not job.ended_at for job in jobs)}
+    news = next((job for job in jobs[:1] if not job.ended_at or timezone.now() - job.ended_at < _NEWS), None)
+    context = {"rows": rows, "jobs": jobs, "news": news, "going": any(not job.ended_at for job in jobs)}
     return show(request, "images", page=listed, built_in=images.BUILT_IN, most=uploads.MAX_BYTES, **context)
 
 
@@ -40,7 +45,7 @@ def upload(request: Request) -> HttpResponseBase:
         with slot(caller):
             archive = uploads.receive(caller, flows.raw_body(request, uploads.MAX_BYTES, "an upload"))
         images.import_upload(caller, name, archive.id, tag)
-        messages.success(request, f"Uploaded {wording.size(archive.size)}. The image {name} is being imported.")
+        messages.success(request, f"Uploaded {wording.size(archive.size)} for the image {name}.")
     return HttpResponse(status=204)
 
 

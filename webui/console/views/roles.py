@@ -1,5 +1,6 @@
 """Roles: what their members may do, use and spend."""
 
+from functools import partial
 from typing import Any
 
 from django.db.models import Count
@@ -113,7 +114,7 @@ def detail(request: Request, name: str) -> HttpResponseBase:
 
 @page("access.manage", methods=FORM)
 def edit(request: Request, name: str = "") -> HttpResponseBase:
-    role = roles.get(request.caller, name) if name else None
+    role = flows.edited(request, name, partial(roles.get, request.caller))
     if role and role.built_in:
         raise Conflict(f'role "{name}" is built in and cannot be changed; make a role with another name')
     form = RoleForm(request, role)

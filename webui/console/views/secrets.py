@@ -1,5 +1,6 @@
 """Secrets: where each may go and who may use it. A value is typed once and never shown."""
 
+from functools import partial
 from typing import Any
 
 from django.db import transaction
@@ -44,6 +45,10 @@ class SecretForm(flows.Named):
         scheme, _, name = document.get("auth", "bearer").partition(":")
         return {**document, "scheme": scheme, "auth_name": name}
 
+    def clean(self) -> None:
+        if self.cleaned_data.get("scheme") == "bearer" and self.is_typed("auth_name"):
+            self.add_error("auth_name", 'a bearer token has no username or header; change "Sent as", or empty this')
+
     def document(self) -> dict[str, Any]:
         typed = self.cleaned_data
         auth = "bearer" if typed["scheme"] == "bearer" else f"{typed['scheme']}:{typed['auth_name']}"
@@ -78,7 +83,7 @@ def detail(request: Request, name: str) -> HttpResponseBase:
 
 @page("secrets.manage", methods=FORM)
 def edit(request: Request, name: str = "") -> HttpResponseBase:
-    secret = secrets.get(request.caller, name) if name else None
+    secret = flows.edited(request, name, partial(secrets.get, request.caller))
     form = SecretForm(request, secret)
 
     def save() -> HttpResponseBase:
@@ -99,7 +104,7 @@ def edit(request: Request, name: str = "") -> HttpResponseBase:
 @page("secrets.manage", methods=FORM)
 def rotate(request: Request, name: str) -> HttpResponseBase:
     secret = secrets.get(request.caller, name)
-    form = Rotation(flows.posted(request), initial={"version": secret.version})
+    form = Rotation.of(request, secret)
 
     def action() -> HttpResponseBase:
         secrets.set_value(request.caller, name, form.cleaned_data["value"], form.cleaned_data["version"])
@@ -107,7 +112,12 @@ def rotate(request: Request, name: str) -> HttpResponseBase:
 
     verb = "Rotate" if secret.has_value else "Set"
     back = reverse("console:secret", args=[name])
-    effects = ["Running work sends the new value within a second. The old one is gone."] if secret.has_value else []
+    effects = []
+    if secret.has_value:
+        effects = [
+            f"{secret.value_set_by} set its value on {secret.value_set_at:%Y-%m-%d at %H:%M:%S} UTC.",
+            "Running work sends the new value within a second. The old one is gone.",
+        ]
     return flows.ask(request, action, f"{verb} the secret {name}", f"{verb} value", back, effects, form)
 
 

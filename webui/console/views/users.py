@@ -1,5 +1,7 @@
 """People: add one, change their role, reset their sign-in, deactivate them."""
 
+from functools import partial
+
 from django.http import HttpResponseBase
 from django.urls import path, reverse
 
@@ -9,7 +11,7 @@ from appliance.errors import Conflict
 from webui.console import accounts as shared
 from webui.console import authenticator, flows, paging, usage
 from webui.console.navigation import NEEDS
-from webui.console.pages import FORM, Request, done, page, show
+from webui.console.pages import FORM, Request, done, page, show, show_once
 
 
 @page(*NEEDS["users"])
@@ -34,7 +36,7 @@ def detail(request: Request, name: str) -> HttpResponseBase:
 
 @page("access.manage", methods=FORM)
 def edit(request: Request, name: str = "") -> HttpResponseBase:
-    user = accounts.get(request.caller, Kind.USER, name) if name else None
+    user = flows.edited(request, name, partial(accounts.get, request.caller, Kind.USER))
     form = shared.AccountForm(request, user)
 
     def save() -> HttpResponseBase:
@@ -65,13 +67,14 @@ def reset(request: Request, name: str) -> HttpResponseBase:
 
 
 def _new_password(request: Request, name: str) -> HttpResponseBase:
-    return show(request, "password", name=name, password=accounts.reset_password(request.caller, name))
+    password = accounts.reset_password(request.caller, name)
+    return show_once(request, "password", reverse("console:user", args=[name]), name=name, password=password)
 
 
 @page("access.manage", methods=FORM)
 def set_active(request: Request, name: str, active: bool) -> HttpResponseBase:
     user = accounts.get(request.caller, Kind.USER, name)
-    form = flows.Versioned(flows.posted(request), initial={"version": user.version})
+    form = flows.Versioned.of(request, user)
     verb = "Reactivate" if active else "Deactivate"
 
     def action() -> HttpResponseBase:
