@@ -84,7 +84,8 @@ def reached(
 def overview(caller: Caller, hours: int = 24, step: int = 1) -> dict[str, Any]:
     """`requests` (buckets of `step` hours) and `top_denied`."""
     caller.require("audit.view", "work.view_all")
-    return {"requests": summaries.requests_over_time(hours, step), "top_denied": summaries.top_denied(hours)}
+    requests = summaries.requests_over_time(hours, step)
+    return {"requests": requests, "top_denied": summaries.top_denied(hours, step=step)}
 
 
 @guarded

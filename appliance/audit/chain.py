@@ -6,9 +6,10 @@ from datetime import UTC, datetime
 from operator import itemgetter
 from typing import Any
 
-from django.db import OperationalError, connection, transaction
+from django.db import OperationalError, connection
 
 from appliance.audit import form
+from appliance.store.transactions import write_lock
 
 LONGEST_TEXT = 8192
 CHUNK = 2000
@@ -39,7 +40,7 @@ def append(events: Iterable[Mapping[str, Any]], now: datetime | None = None) -> 
 
     Only `kind` is required. None is the same as leaving a field out, and a key that is no field goes into `detail`.
     """
-    with transaction.atomic(savepoint=False), connection.cursor() as cursor:
+    with write_lock(), connection.cursor() as cursor:
         last, previous = _head(cursor)
         time = stored_time(now or datetime.now(UTC))
         batch: list[tuple[Any, ...]] = []
@@ -132,8 +133,19 @@ def _names(names: Iterable[Any]) -> str:
     return f"[{quoted}]"
 
 
-def _detail(detail: Mapping[Any, Any]) -> str:
+class EncodedDetail(str):
+    """An event's detail in its stored form."""
+
+
+def encode_detail(detail: Mapping[Any, Any]) -> EncodedDetail:
+    """Encode a large detail ahead, so that `append` need not do it under the write lock."""
+    return EncodedDetail(_detail(detail))
+
+
+def _detail(detail: Mapping[Any, Any] | EncodedDetail) -> str:
     """The canonical text, which is the one that reading it back and encoding it again gives."""
+    if isinstance(detail, EncodedDetail):
+        return str(detail)
     try:
         if all(type(name) is str and type(value) in _FLAT for name, value in detail.items()):
             return form.encode(detail)

@@ -8,12 +8,12 @@ from datetime import UTC, datetime, timedelta
 from typing import Any
 
 from cryptography.hazmat.primitives.asymmetric.ed25519 import Ed25519PrivateKey
-from django.db import transaction
 
 from appliance.audit import chain, retention, signatures
 from appliance.audit.signatures import ANCHOR, CHECKPOINT, Ledger, Signed
 from appliance.audit.walk import Broken, Walk, follow_export
 from appliance.layout import Layout
+from appliance.store.transactions import write_lock
 
 log = logging.getLogger(__name__)
 
@@ -83,7 +83,7 @@ class Signer:
     def _resume(self, pause: dict[str, Any], now: datetime | None) -> None:
         """While nothing was signed, newer events could be rewritten, the alarm too. So the gap itself is signed."""
         detail = {"unsigned_after": pause.get("signed_through"), "since": pause.get("since"), "why": pause.get("why")}
-        with transaction.atomic():
+        with write_lock():
             id = chain.record("audit.resumed", severity="alert", actor="system", detail=detail)
             written = chain.rows_of([id])
         self._sign(now)

@@ -2,15 +2,15 @@
 
 import logging
 import time
+from collections.abc import Iterator
 from dataclasses import asdict, dataclass, replace
 from datetime import UTC, datetime
 from itertools import islice
 from typing import Any
 
-from django.db import transaction
-
 from appliance.audit import chain, form, syslog, verification
 from appliance.store.models import Setting
+from appliance.store.transactions import write_lock
 
 log = logging.getLogger(__name__)
 
@@ -30,7 +30,7 @@ SCHEMA: dict[str, Any] = {
     },
     "dependentRequired": {"port": ["host"], "tls": ["host"], "ca": ["host"]},
 }
-BATCH = 2000
+BATCH = 20_000  # Each batch costs a connection and a pause, and is sent again if it fails.
 SECONDS_PER_CALL = 5
 _STATE = "siem.state"
 
@@ -67,23 +67,30 @@ def forward() -> int:
     newest = chain.head()
     while (receiver := destination()) and time.monotonic() < deadline:
         state = status()
-        rows = list(islice(chain.rows(max(state.sent_through, verification.ledger().start()), newest), BATCH))
-        if not rows:
+        after = max(state.sent_through, verification.ledger().start())
+        through = min(after + BATCH, newest)
+        if through <= after:
             break
         now = datetime.now(UTC).isoformat(timespec="seconds")
         try:
-            syslog.deliver(receiver, b"".join(syslog.frame(form.to_document(row)) for row in rows))
+            syslog.deliver(receiver, _pieces(after, through))
         except (OSError, ValueError) as error:
             why = f"{receiver.host}:{receiver.port}: {getattr(error, 'strerror', None) or error}"
             if why != state.error:
                 log.warning("cannot forward events to %s", why)
                 _remember(replace(state, error=why, since=state.since if state.error else now))
             break
-        _remember(Status(rows[-1][0], "", now))
-        sent += len(rows)
+        _remember(Status(through, "", now))
+        sent += through - after
     return sent
 
 
+def _pieces(after: int, through: int) -> Iterator[bytes]:
+    frames = (syslog.frame(form.to_document(row)) for row in chain.rows(after, through))
+    while piece := b"".join(islice(frames, 100)):
+        yield piece
+
+
 def _remember(state: Status) -> None:
-    with transaction.atomic():
+    with write_lock():
         Setting.write(_STATE, asdict(state))

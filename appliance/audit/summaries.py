@@ -38,10 +38,10 @@ class Reach:
 
 
 def requests_over_time(hours: int = 24, step: int = 1, now: datetime | None = None) -> list[Bucket]:
-    """Buckets of `step` hours, oldest first and with no gaps. The last one holds the present hour."""
+    """Buckets of `step` hours from midnight in UTC, oldest first and with no gaps. The last holds the present hour."""
     tallies.try_to_catch_up()
     number, width = -(-hours // step), timedelta(hours=step)
-    start = _first_hour(number * step, now)
+    start = _start(hours, step, now)
     buckets = [Bucket(start + width * index) for index in range(number)]
     for hour in Hour.objects.filter(start__gte=start, start__lt=start + width * number):
         bucket = buckets[(hour.start - start) // width]
@@ -50,10 +50,10 @@ def requests_over_time(hours: int = 24, step: int = 1, now: datetime | None = No
     return buckets
 
 
-def top_denied(hours: int = 24, now: datetime | None = None) -> list[dict[str, Any]]:
+def top_denied(hours: int = 24, now: datetime | None = None, step: int = 1) -> list[dict[str, Any]]:
     """`host` and `count`, the most denied first. Muted denials are left out."""
     tallies.try_to_catch_up()
-    recent = DeniedHour.objects.filter(start__gte=_first_hour(hours, now))
+    recent = DeniedHour.objects.filter(start__gte=_start(hours, step, now))
     ranked = recent.values_list("host").annotate(total=Sum("count")).order_by("-total", "host")[:_TOP]
     return [{"host": host, "count": count} for host, count in ranked]
 
@@ -102,5 +102,7 @@ def first_request(profiles: list[str]) -> datetime | None:
     return Traffic.objects.filter(profile__in=profiles).aggregate(earliest=Min("first"))["earliest"]
 
 
-def _first_hour(hours: int, now: datetime | None) -> datetime:
-    return (now or datetime.now(UTC)).replace(minute=0, second=0, microsecond=0) - timedelta(hours=hours - 1)
+def _start(hours: int, step: int, now: datetime | None) -> datetime:
+    """When the first bucket begins."""
+    hour = (now or datetime.now(UTC)).replace(minute=0, second=0, microsecond=0)
+    return hour - timedelta(hours=int(hour.timestamp()) // 3600 % step + (hours - 1) // step * step)

@@ -7,7 +7,6 @@ from typing import Any
 
 from cryptography.hazmat.primitives.asymmetric.ed25519 import Ed25519PublicKey
 from django.conf import settings
-from django.db import transaction
 
 from appliance.audit import chain, form, signatures, tallies
 from appliance.audit.models import Event, Span
@@ -15,6 +14,7 @@ from appliance.audit.signatures import ANCHOR, Ledger
 from appliance.audit.walk import Broken, Report, Walk
 from appliance.errors import Unavailable
 from appliance.store.models import Setting
+from appliance.store.transactions import write_lock
 
 SIGNED_WITHIN = timedelta(seconds=10)
 _REMEMBERED = "audit.verified"
@@ -89,7 +89,7 @@ def verify_and_remember() -> Report:
         chain.record(
             "audit.broken", severity="alert", actor="system", detail={"id": report.first_bad, "why": report.message}
         )
-    with transaction.atomic():
+    with write_lock():
         Setting.write(_REMEMBERED, {**asdict(report), "at": datetime.now(UTC).isoformat()})
     return report
 
