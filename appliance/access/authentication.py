@@ -13,7 +13,7 @@ from django.db import DatabaseError
 from django.utils import timezone
 
 from appliance import environment
-from appliance.access import concurrency
+from appliance.access import concurrency, trail_quota
 from appliance.access.callers import Caller
 from appliance.access.concurrency import RateLimited
 from appliance.access.models import Token
@@ -76,12 +76,25 @@ def admit(token: Token | None, source: str = "") -> Caller:
         raise Unauthenticated(why)
     caller = Caller(token.account, token.id, source)
     throttle(caller)
+    _require_room(caller)
     if caller.account.barred:
         refusal = Forbidden(caller.account.barred)
         caller.record_refusal(refusal, "authenticate")
         raise refusal
     _note_use(token)
     return caller
+
+
+def admit_session(caller: Caller) -> None:
+    """Hold somebody who is signed in to the console to the same share of the appliance as a token's holder."""
+    if concurrency.enter(caller.name):
+        caller.confirm()
+    _require_room(caller)
+
+
+def _require_room(caller: Caller) -> None:
+    if not (concurrency.is_urgent() and caller.can("work.contain", "access.manage")):
+        trail_quota.require_room(caller.name)
 
 
 def throttle(caller: Caller) -> None:

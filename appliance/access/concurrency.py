@@ -78,6 +78,11 @@ def leave() -> None:
         current.place.close()
 
 
+def is_urgent() -> bool:
+    current = _request.get()
+    return bool(current and current.urgent)
+
+
 def waiting() -> int:
     with _lock:
         return _waiting()
