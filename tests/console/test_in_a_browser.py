@@ -191,8 +191,8 @@ def test_a_sandbox_from_creation_to_destruction(admin_at):
     page.locator("#file").set_input_files({"name": "<i>.bin", "mimeType": "text/html", "buffer": content})
     admin_at.press("Upload")
     assert admin_at.download("<i>.bin") == content
-    admin_at.ask("Extend").get_by_role("button", name="Set deadline").click()
-    admin_at.sees("30 min away")
+    admin_at.ask("Extend").get_by_role("button", name="Extend").click()
+    admin_at.sees("The deadline is now")
 
     admin_at.press("Pause")
     admin_at.sees("Paused", "h1")

@@ -67,7 +67,9 @@ class Wish(forms.Form):
         defaults = {name: role.defaults.get(name, value) for name, value in bounds.DEFAULT_NAMES.items()}
         super().__init__(data, None if data is None else request.FILES, initial=defaults | initial)
         for field, kind in (("profile", "profile"), ("image", "image"), ("secrets", "secret")):
-            self.offer(field, [name for name in references.names(kind) if role.may_use(kind, name)])
+            names = [name for name in references.names(kind) if role.may_use(kind, name)]
+            # With no blank choice, a browser would take the first name in place of one that is not on offer.
+            self.offer(field, names, "" if kind == "secret" or self[field].value() in names else "Choose one")
             # Whatever else is sent goes on to the service, which refuses it by name and records that.
             self.fields[field].valid_value = lambda value: True  # type: ignore[attr-defined]
         for name, fallback in bounds.DEFAULT_SIZES.items():

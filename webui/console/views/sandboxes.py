@@ -1,12 +1,17 @@
 """Long-lived sandboxes: the list, and the life of one."""
 
+import math
 from typing import Any
 
 from django.http import HttpResponseBase
 from django.shortcuts import redirect
 from django.urls import path, reverse
+from django.utils import timezone
 
-from appliance.sandboxes import services, work
+from appliance.access import bounds
+from appliance.access.callers import Caller, service
+from appliance.errors import Invalid
+from appliance.sandboxes import host, services, work
 from appliance.sandboxes.models import Kind, Sandbox
 from appliance.sandboxes.states import State
 from webui.console import flows, forms, timeline, wording
@@ -14,13 +19,17 @@ from webui.console import work as shared
 from webui.console.navigation import NEEDS
 from webui.console.pages import FORM, WRITE, Request, done, page, show
 
+_USUAL_EXTENSION = 1800
+
 
 class SandboxForm(shared.Wish):
     on_timeout = forms.choice("When its time is up")
 
 
 class Extension(forms.Form):
-    timeout = forms.number("Seconds from now", required=True)
+    PLACES = {"timeout": "seconds"}
+
+    seconds = forms.number("Seconds to add", "A negative number brings the deadline forward.", required=True)
 
 
 class Copies(forms.Form):
@@ -65,17 +74,38 @@ def detail(request: Request, id: str) -> HttpResponseBase:
 
 @page("sandboxes.create", methods=FORM)
 def extend(request: Request, id: str) -> HttpResponseBase:
-    services.own(request.caller, id)
-    form = Extension(flows.posted(request), initial={"timeout": 1800})
+    sandbox = services.own(request.caller, id, State.RUNNING)
+    room = max((bounds.limit(request.caller.role, "timeout", host.limits()) or 0) - sandbox.timeout, 0)
+    form = Extension(flows.posted(request), initial={"seconds": min(_USUAL_EXTENSION, room)})
 
     def action() -> HttpResponseBase:
-        seconds = form.cleaned_data["timeout"]
-        services.extend(request.caller, id, seconds)
-        return done(request, f"The deadline is now {wording.duration(seconds)} away.", "sandbox", id)
+        moved = _move_deadline(request.caller, id, form.cleaned_data["seconds"])
+        return done(request, f"The deadline is now {_deadline(moved)}.", "sandbox", id)
 
-    effects = ["Your role limits the whole time that a sandbox runs, counted from its start."]
+    left = f"up to {wording.duration(room)} can be added" if room else "no more can be added"
+    effects = [f"Its deadline is {_deadline(sandbox)}.", f"Your role limits how long a sandbox runs: {left}."]
     back = reverse("console:sandbox", args=[id])
-    return flows.ask(request, action, "Set a new deadline", "Set deadline", back, effects, form)
+    return flows.ask(request, action, f"Extend the sandbox {id[:8]}", "Extend", back, effects, form)
+
+
+@service
+def _move_deadline(caller: Caller, id: str, seconds: int) -> Sandbox:
+    """Read the deadline under the write lock, so that time which a program has just added is not taken away."""
+    sandbox = services.own(caller, id, State.RUNNING)
+    left = _seconds_left(sandbox)
+    if seconds < 0 and left + seconds < 1:
+        raise Invalid(f"it has only {wording.duration(left)} left; to end it now, destroy it", field="timeout")
+    return services.extend(caller, id, left + seconds) if seconds else sandbox
+
+
+def _seconds_left(sandbox: Sandbox) -> int:
+    return max(math.ceil((sandbox.deadline - timezone.now()).total_seconds()), 0) if sandbox.deadline else 0
+
+
+def _deadline(sandbox: Sandbox) -> str:
+    return (
+        f"{sandbox.deadline or timezone.now():%Y-%m-%d %H:%M:%S} UTC, {wording.duration(_seconds_left(sandbox))} away"
+    )
 
 
 @page("sandboxes.create", methods=FORM)

@@ -9,10 +9,11 @@ from django.http import HttpResponseBase
 from django.shortcuts import redirect
 from django.urls import path
 
+from appliance.errors import Invalid
 from appliance.sandboxes import outputs, tasks, uploads, work
 from appliance.sandboxes.models import Kind, Sandbox
 from webui import downloads
-from webui.console import flows, forms, paging, timeline, wording
+from webui.console import flows, forms, paging, rerun, timeline, wording
 from webui.console import work as shared
 from webui.console.navigation import NEEDS
 from webui.console.pages import FORM, Request, page, show
@@ -31,6 +32,9 @@ class TaskForm(shared.Wish):
         help_text="A shell in the new VM runs this. It may have several lines.",
         widget=django_forms.Textarea({**forms.CODE, "rows": 4, "placeholder": "python3 --version"}),
     )
+    no_shell = forms.switch(
+        "Run without a shell", "The words, with their quotes removed, are the program and its arguments."
+    )
     attached = django_forms.Field(
         label="Input files",
         help_text=f"Put in the working folder. Up to {_FILES_MIB} MiB; the command line takes larger ones.",
@@ -40,6 +44,23 @@ class TaskForm(shared.Wish):
     artifacts = forms.Lines("Artifacts", "Files to keep when it ends, one pattern to a line.", "out/**")
     workdir = forms.text("Working folder", example="/home/user", code=True)
     root = forms.switch("Run as root", "Inside the VM only. It gains no more egress.")
+
+    def argv(self) -> list[str]:
+        line = self.cleaned_data["command"].replace("\r\n", "\n")
+        try:
+            return shlex.split(line) if self.cleaned_data["no_shell"] else [*rerun.SHELL, line]
+        except ValueError as error:
+            raise Invalid(f"it cannot be split into arguments: {str(error).lower()}", field="command") from None
+
+    def request_like(self, earlier: Sandbox | None) -> dict[str, Any]:
+        """Give the request. What was not edited is taken from `earlier`, since a text box alters some text."""
+        wish = {**self.request(), **self.given("artifacts", "workdir", "root")}
+        if earlier:
+            kept = [name for name in ("artifacts", "workdir", "labels") if name in wish and not self.is_edited(name)]
+            wish |= {name: self.initial[name] for name in kept}
+            if not self.is_edited("command") and self.cleaned_data["no_shell"] == self.initial["no_shell"]:
+                return {**wish, "command": earlier.command}
+        return {**wish, "command": self.argv()}
 
 
 @page(*NEEDS["tasks"])
@@ -51,30 +72,18 @@ def index(request: Request) -> HttpResponseBase:
 def new(request: Request) -> HttpResponseBase:
     like = request.GET.get("like")
     earlier = work.get(request.caller, Kind.TASK, like) if like else None
-    form = TaskForm(request, **(_repeated(request, earlier) if earlier else {}))
+    form = TaskForm(request, **(rerun.initial(request.caller, earlier) if earlier else {}))
 
     def submit() -> HttpResponseBase:
-        files = [
+        wish = form.request_like(earlier)
+        wish["files"] = [
             {"path": file.name, "upload": uploads.receive(request.caller, file.chunks()).id}
             for file in form.cleaned_data["attached"] or ()
         ]
-        command = ["sh", "-c", form.cleaned_data["command"].replace("\r\n", "\n")]
-        wish = {**form.request(), **form.given("artifacts", "workdir", "root"), "command": command, "files": files}
         return redirect("console:task", tasks.submit(request.caller, wish).id)
 
-    return flows.fill(request, form, submit, "task_form", had_files=earlier and earlier.inputs.exists())
-
-
-def _repeated(request: Request, task: Sandbox) -> dict[str, Any]:
-    """Values of variables may be credentials, so only the owner gets them back."""
-    same = {name: getattr(task, name) for name in ("profile", "image", "secrets", "labels", "workdir", "root")}
-    return {
-        **same,
-        **{name: getattr(task, name) for name in shared.SIZES},
-        "command": task.command[2] if task.command[:-1] == ["sh", "-c"] else shlex.join(task.command),
-        "artifacts": task.artifact_globs,
-        "env": task.env if work.owns(request.caller, task) else {},
-    }
+    differences = list(rerun.differences(request.caller, earlier)) if earlier else []
+    return flows.fill(request, form, submit, "task_form", earlier=earlier, differences=differences)
 
 
 @page(*NEEDS["tasks"])
