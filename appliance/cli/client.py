@@ -14,6 +14,7 @@ import httpx
 from appliance import environment, errors
 from appliance.cli.host import local_layout
 from appliance.errors import Fault, Invalid, Problem, Unauthenticated, Unavailable
+from appliance.tls import client_context
 
 THIS_HOST = ("127.0.0.1", "::1", "localhost")
 _PROBLEMS = {kind.status: kind for kind in Problem.__subclasses__() if kind.__module__ == errors.__name__}
@@ -134,7 +135,7 @@ def _read(path: Path) -> str:
 
 def _trust() -> ssl.SSLContext:
     """The system's roots, and the certificate in the file FUMEHOOD_CA."""
-    context = ssl.create_default_context()
+    context = client_context()
     if path := environment.text("CA"):
         try:
             context.load_verify_locations(path)

@@ -8,7 +8,7 @@ from typing import Annotated
 import typer
 
 from appliance import __version__
-from appliance.cli import commands
+from appliance.cli import commands, usage
 from appliance.cli.printing import complain
 from appliance.errors import Problem
 
@@ -35,8 +35,10 @@ def build() -> typer.Typer:
 
 
 def main() -> None:
+    command = typer.main.get_command(build())
+    usage.reword(command)
     try:
-        build()(prog_name="fumehood")
+        command(prog_name="fumehood")
     except (Problem, OSError) as error:
         complain(error)
         sys.exit(1)

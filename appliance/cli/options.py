@@ -24,6 +24,15 @@ Disk = Annotated[int | None, typer.Option("--disk-mib", help="Scratch disk.", me
 Workdir = Annotated[str | None, typer.Option(help="The working directory in the guest.", metavar="DIR")]
 Root = Annotated[bool, typer.Option("--root", help="Run as the guest's root.")]
 
+# With these a list of tasks or sandboxes is narrowed.
+Owner = Annotated[str | None, typer.Option("--agent", help="Only this agent's or user's.", metavar="NAME")]
+LabelFilters = Annotated[
+    list[str] | None, typer.Option("--label", help="Only those with this label. Repeatable.", metavar="NAME[=VALUE]")
+]
+Search = Annotated[
+    str | None, typer.Option(help="Words to find in the owner, profile, image, labels or command.", metavar="WORDS")
+]
+
 # What follows the program's name is the program's, flags included.
 COMMAND_FOLLOWS = {"allow_interspersed_args": False}
 

@@ -33,8 +33,11 @@ def print_table(heads: Sequence[str], rows: Iterable[Sequence[object]]) -> None:
         print("  ".join(map(str.ljust, line, widths)).rstrip())
 
 
-def print_fields(document: Mapping[str, Any]) -> None:
+def print_fields(document: Mapping[str, Any], as_json: bool = False) -> None:
     """Print one field to a line, under the API's names, leaving out those that are empty."""
+    if as_json:
+        say_json(document)
+        return
     texts = {name: text for name, value in document.items() if (text := _as_text(value))}
     width = max(map(len, texts), default=0)
     for name, text in texts.items():

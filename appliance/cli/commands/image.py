@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING, Annotated, Any
 import typer
 
 from appliance.cli import options
-from appliance.cli.printing import moment, print_table, say_json
+from appliance.cli.printing import mebibytes, moment, print_table, say_json
 from appliance.cli.remote import await_running, connect, segment
 from appliance.errors import Problem, TooLarge, Unavailable
 from appliance.logs import printable
@@ -45,12 +45,14 @@ def import_archive(
     else:
         raise typer.BadParameter("give the image's name and its archive")
     with open(0 if file == "-" else file, "rb", closefd=file != "-") as archive:
-        if os.fstat(archive.fileno()).st_size > _LARGEST_UPLOAD:
+        size = os.fstat(archive.fileno()).st_size
+        if size > _LARGEST_UPLOAD:
             raise TooLarge(f"{file}: an upload is limited to 1 GiB; compress it with zstd, xz or gzip")
         client = connect()
         client.post("images/", {"name": name}, params={"check": True})
         _note("uploading")
-        upload = client.call("POST", "uploads/", content=iter(lambda: archive.read(1 << 20), b""))
+        length = {"Content-Length": str(size)} if size and file != "-" else {}  # So a quota can refuse it at once.
+        upload = client.call("POST", "uploads/", content=iter(lambda: archive.read(1 << 20), b""), headers=length)
     _make(client, options.given(name=name, upload=upload["id"], tag=tag))
 
 
@@ -105,17 +107,39 @@ def _make(client: "Client", request: dict[str, Any]) -> None:
 
 @image.command("list")
 def list_images(as_json: options.Json = False) -> None:
-    """List images."""
-    found = list(connect().pages("images/"))
+    """List images. Where a name's latest import or build has failed or is under way, that is said on stderr."""
+    client = connect()
+    found = list(client.pages("images/"))
     if as_json:
         for one in found:
             say_json(one)
         return
     rows = [
-        (one["name"], one["digest"][:19], f"{one['size'] / 2**20:.1f} MiB", moment(one["created_at"]), one["origin"])
+        (one["name"], one["digest"][:19], mebibytes(one["size"]), moment(one["created_at"]), one["origin"])
         for one in found
     ]
     print_table(("NAME", "DIGEST", "SIZE", "CREATED", "ORIGIN"), rows)
+    if {"images.manage", "config.view"} & set(client.get("me/")["role"]["permissions"]):
+        latest = {job["name"]: job for job in reversed(list(client.pages("image-jobs/")))}
+        for job in latest.values():
+            if job["state"] != "succeeded":
+                outcome = f"failed: {job['error']}" if job["state"] == "failed" else f"is {job['state']}"
+                _note(f'the latest import or build of "{job["name"]}" {outcome}')
+
+
+@image.command()
+def jobs(as_json: options.Json = False) -> None:
+    """List the latest imports and builds, with the cause of each failure."""
+    found = list(connect().pages("image-jobs/"))
+    if as_json:
+        for one in found:
+            say_json(one)
+        return
+    rows = [
+        (one["id"], one["name"], one["state"], one["owner"], moment(one["created_at"]), one["error"] or one["progress"])
+        for one in found
+    ]
+    print_table(("ID", "IMAGE", "STATE", "OWNER", "ASKED", "NOTE"), rows)
 
 
 @image.command()

@@ -5,12 +5,13 @@ import signal
 import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
+from enum import StrEnum
 from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
 from appliance.cli import options
-from appliance.cli.printing import moment, print_table
+from appliance.cli.printing import moment, print_fields, print_table, say_json
 from appliance.cli.remote import await_running, connect, segment
 from appliance.errors import Conflict
 
@@ -23,6 +24,11 @@ GuestPath = Annotated[str, typer.Argument(help="A path in the sandbox.")]
 SHELL = ["/bin/sh", "-c", "[ -x /bin/bash ] && exec /bin/bash -l; exec /bin/sh -l"]
 
 sandbox = typer.Typer(no_args_is_help=True, help="Create and work in long-lived sandboxes.")
+
+
+class OnTimeout(StrEnum):
+    DESTROY = "destroy"
+    PAUSE = "pause"
 
 
 def _open(id: str) -> tuple["Client", str]:
@@ -40,25 +46,56 @@ def create(
     memory_mib: options.Memory = None,
     disk_mib: options.Disk = None,
     labels: options.Labels = None,
+    on_timeout: Annotated[
+        OnTimeout | None, typer.Option(case_sensitive=False, help="What happens at its deadline. Else destroy.")
+    ] = None,
+    allow: Annotated[
+        list[str] | None, typer.Option(help="Of what the profile allows, reach only this. Repeatable.", metavar="HOST")
+    ] = None,
+    deny: Annotated[list[str] | None, typer.Option(help="Do not reach this. Repeatable.", metavar="HOST")] = None,
+    deny_all: Annotated[bool, typer.Option("--deny-all", help="Reach nothing but what --allow names.")] = False,
 ) -> None:
-    """Start a sandbox, and print its id."""
+    """Start a sandbox, and print its id.
+
+    A HOST is a name, `*.domain`, an address or a range. These options narrow the profile, and never widen it.
+    """
     client, route = connect(), "sandboxes/"
     sizes = {"timeout": timeout, "vcpus": vcpus, "memory_mib": memory_mib, "disk_mib": disk_mib}
     named = {"env": options.pairs(env, "--env"), "labels": options.pairs(labels, "--label")}
-    request = options.given(profile=profile, secrets=secrets, image=image, **sizes, **named)
+    network = options.given(allow=allow, deny=deny, deny_all=deny_all or None) or None
+    request = options.given(
+        profile=profile, secrets=secrets, image=image, on_timeout=on_timeout, network=network, **sizes, **named
+    )
     print(await_running(client, client.post(route, request)))
 
 
 @sandbox.command("list")
-def list_sandboxes(ended: Annotated[bool, typer.Option("--all", help="Those that have ended too.")] = False) -> None:
+def list_sandboxes(
+    ended: Annotated[bool, typer.Option("--all", help="Those that have ended too.")] = False,
+    agent: options.Owner = None,
+    labels: options.LabelFilters = None,
+    search: options.Search = None,
+    as_json: options.Json = False,
+) -> None:
     """List sandboxes."""
     client, route = connect(), "sandboxes/"
     states = [None] if ended else ["queued", "starting", "running", "pausing", "paused"]
-    found = [one for state in states for one in client.pages(route, state=state)]
+    found = [one for state in states for one in client.pages(route, state=state, owner=agent, label=labels, q=search)]
+    if as_json:
+        for one in found:
+            say_json(one)
+        return
     fields = ("id", "state", "owner", "image", "profile", "runtime")
     print_table(
         [*map(str.upper, fields), "DEADLINE"], [[*map(one.get, fields), moment(one["deadline"])] for one in found]
     )
+
+
+@sandbox.command()
+def show(id: Id, as_json: options.Json = False) -> None:
+    """Print all that is known of a sandbox: its state, deadline, sizes, labels, network and times."""
+    client, route = _open(id)
+    print_fields(client.get(route), as_json)
 
 
 @sandbox.command("exec", context_settings={"ignore_unknown_options": True})

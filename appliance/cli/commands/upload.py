@@ -13,7 +13,7 @@ upload = typer.Typer(no_args_is_help=True, help="List and delete the files that 
 
 @upload.command("list")
 def list_uploads(
-    agent: Annotated[str | None, typer.Option(help="Only this agent's or user's.", metavar="NAME")] = None,
+    agent: options.Owner = None,
     as_json: options.Json = False,
 ) -> None:
     """List uploads, newest first. They count against their owner's quota until they expire or are deleted."""
