@@ -31,11 +31,12 @@ class Scene:
         settings = ("hosts", "trusted-cas", "mirrors", "retention", "siem", "sign-in", "file")
         return {
             "overview": "",
-            **{name: f"{name}/" for name in (*lists, "settings", "account")},
+            **{name: f"{name}/" for name in (*lists, "uploads", "settings", "account")},
             **{f"settings-{name}": f"settings/{name}/" for name in settings},
             "task": task,
             "task-new": f"tasks/_new/?like={self.task}",
             "sandbox": sandbox,
+            "sandbox-extend": f"{sandbox}extend/",
             "sandbox-new": "sandboxes/_new/",
             "sandbox-commands": f"{sandbox}commands/?command={self.command}",
             "sandbox-files": f"{sandbox}files/",

@@ -8,6 +8,7 @@ from django.urls import reverse
 from appliance.access.permissions import PERMISSIONS
 from appliance.audit.models import Event
 from appliance.egress import inbox
+from appliance.sandboxes import uploads
 from appliance.sandboxes.models import Image
 from appliance.site import sections
 from tests.accounts import make_caller
@@ -45,6 +46,8 @@ NEEDS = {
     ),
     "settings-distrust settings-file": "site.manage",
     "settings-download": VIEW,
+    "uploads": f"tasks.submit images.manage work.contain {WORK}",
+    "upload-delete": "tasks.submit images.manage work.contain",
 }
 NEEDED = {name: needs.split() for names, needs in NEEDS.items() for name in names.split()}
 ONLY_LOOKING = {"signin.ok", "access.refused", "audit.exported"}
@@ -70,6 +73,7 @@ def addresses(agent, admin, system, base_image, monkeypatch):
         "agent": agent.name,
         "user": "colleague",
         "image": "extra",
+        "upload": uploads.receive(agent, [b"x"]).id,
         "settings": "corp",
         "token-new": agent.name,
         "token-revoke": agent.token_id,

@@ -12,6 +12,7 @@ from django.shortcuts import redirect, render
 from django_htmx.middleware import HtmxDetails
 
 from appliance import schemas
+from appliance.access import authentication
 from appliance.access.callers import Caller
 from appliance.errors import Forbidden, Problem
 from webui.api.problems import as_problem
@@ -50,6 +51,7 @@ def page(*permissions: str, methods: tuple[str, ...] = READ, stage: str = "") ->
                 if elsewhere := gate.detour(request, stage):
                     return elsewhere
                 request.caller = gate.caller_of(request)
+                authentication.admit_session(request.caller)
                 if request.method not in methods:
                     return HttpResponseNotAllowed(methods)
                 if permissions:

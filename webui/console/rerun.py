@@ -6,7 +6,7 @@ from typing import Any
 
 from appliance.access import bounds, references
 from appliance.access.callers import Caller
-from appliance.audit.models import Event
+from appliance.audit.models import INDEXED, Event
 from appliance.sandboxes import host, work
 from appliance.sandboxes.models import Image, Sandbox
 
@@ -51,7 +51,7 @@ def _input_files(task: Sandbox) -> list[str]:
     """The rows of input files go soon after a task ends, but the event of its start names them too."""
     if paths := list(task.inputs.values_list("path", flat=True)):
         return paths
-    started = Event.objects.filter(sandbox=task.id, kind="task.started").order_by("id").first()
+    started = Event.objects.filter(INDEXED["sandbox"], sandbox=task.id, kind="task.started").order_by("id").first()
     return started.detail.get("files", []) if started else []
 
 

@@ -13,6 +13,7 @@ from appliance.access.models import Role
 from appliance.sandboxes import images, uploads
 from appliance.sandboxes.models import Sandbox
 from appliance.sandboxes.states import UNFINISHED
+from webui.api import reading
 from webui.api.streams import slot
 from webui.console import flows, paging, wording
 from webui.console.navigation import NEEDS
@@ -43,7 +44,8 @@ def upload(request: Request) -> HttpResponseBase:
     schemas.validate(tag, images.TAG, "tag")
     if "check" not in request.GET:
         with slot(caller):
-            archive = uploads.receive(caller, flows.raw_body(request, uploads.MAX_BYTES, "an upload"))
+            content = flows.raw_body(request, uploads.MAX_BYTES, "an upload")
+            archive = uploads.receive(caller, content, announced=reading.length(request))
         images.import_upload(caller, name, archive.id, tag)
         messages.success(request, f"Uploaded {wording.size(archive.size)} for the image {name}.")
     return HttpResponse(status=204)

@@ -77,7 +77,7 @@ def new(request: Request) -> HttpResponseBase:
     def submit() -> HttpResponseBase:
         wish = form.request_like(earlier)
         wish["files"] = [
-            {"path": file.name, "upload": uploads.receive(request.caller, file.chunks()).id}
+            {"path": file.name, "upload": uploads.receive(request.caller, file.chunks(), announced=file.size).id}
             for file in form.cleaned_data["attached"] or ()
         ]
         return redirect("console:task", tasks.submit(request.caller, wish).id)
