@@ -62,6 +62,7 @@ class Layout:
         self.uploads = root / "uploads"
         self.archive = root / "archive"
         self.session_key = root / "web" / "session.key"
+        self.authenticator_key = root / "web" / "authenticator.key"
         self.keys = root / "keys"
         self.public = root / "public"
         self.seal_public_key = self.public / "seal.pub"

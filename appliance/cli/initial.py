@@ -54,12 +54,11 @@ def _migrate(layout: Layout) -> None:
 
 
 def _register_base(digest: str, size: int) -> None:
-    from django.db import transaction
-
     from appliance.access.callers import Caller
     from appliance.sandboxes.models import Image
+    from appliance.store.transactions import write_lock
 
-    with transaction.atomic():
+    with write_lock():
         before = Image.objects.filter(name="base").values_list("digest", flat=True).first()
         if before != digest:
             Image.objects.update_or_create(name="base", defaults={"digest": digest, "size": size, "origin": "built in"})
@@ -68,11 +67,10 @@ def _register_base(digest: str, size: int) -> None:
 
 
 def _create_admin(layout: Layout) -> None:
-    from django.db import transaction
-
     from appliance.access.accounts import ensure_admin
+    from appliance.store.transactions import write_lock
 
-    with transaction.atomic():
+    with write_lock():
         if created := ensure_admin():
             with as_root():
                 write_whole(layout.admin_password, created[0] + "\n")

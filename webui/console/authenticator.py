@@ -6,27 +6,28 @@ import secrets
 from typing import Any
 
 from axes.utils import reset as reset_lockout
-from django.db import transaction
 from django_otp.models import Device
 from django_otp.oath import TOTP
 from django_otp.plugins.otp_static.models import StaticDevice, StaticToken
-from django_otp.plugins.otp_totp.models import TOTPDevice
 
 from appliance.access.callers import Caller, service
 from appliance.access.models import Account
 from appliance.errors import Conflict, Invalid, TooMany
 from appliance.site import sections
+from appliance.store.transactions import write_lock
+from webui.console import sealed_keys
+from webui.console.models import Authenticator
 
 RECOVERY_CODES = 10
 _WRONG = "that code is wrong, or was used already"
 
 
-def device_of(account: Account) -> TOTPDevice | None:
-    return TOTPDevice.objects.filter(user=account, confirmed=True).first()
+def device_of(account: Account) -> Authenticator | None:
+    return Authenticator.objects.filter(user=account, confirmed=True).first()
 
 
 def having_one(accounts: list[Account]) -> set[int]:
-    return set(TOTPDevice.objects.filter(user__in=accounts, confirmed=True).values_list("user", flat=True))
+    return set(Authenticator.objects.filter(user__in=accounts, confirmed=True).values_list("user", flat=True))
 
 
 def codes_left(account: Account) -> int:
@@ -37,12 +38,19 @@ def is_required() -> bool:
     return sections.read("sign_in")["require_totp"]
 
 
-def draft(account: Account, key: str) -> TOTPDevice:
-    return TOTPDevice(user=account, name="authenticator", key=key)
+def new_key(account: Account) -> str:
+    """Return a fresh key, sealed, since the session that holds it until it is confirmed is in the database too."""
+    return sealed_keys.seal(secrets.token_bytes(20), account.pk)
+
+
+def draft(account: Account, key: str) -> Authenticator:
+    if not key.startswith(sealed_keys.PREFIX):  # A session from 0.1.0 holds a plain one.
+        key = sealed_keys.seal(bytes.fromhex(key), account.pk)
+    return Authenticator(user=account, name="authenticator", key=key)
 
 
 @service
-def enable(caller: Caller, key: str, code: str) -> tuple[TOTPDevice, list[str]]:
+def enable(caller: Caller, key: str, code: str) -> tuple[Authenticator, list[str]]:
     """Keep `key`, once `code` shows that an app has it. Returns the recovery codes too."""
     if device_of(caller.account):
         raise Conflict("you have an authenticator already; remove it first")
@@ -74,7 +82,7 @@ def verify(account: Account, code: str) -> tuple[Device, bool]:
     """The account's authenticator if `code` is right, and whether it was a recovery code. Each miss doubles a wait."""
     code = _bare(code)
     recovery = not re.fullmatch("[0-9]{6}", code)
-    with transaction.atomic():  # Of two requests with one code, only the first passes.
+    with write_lock(savepoint=True):  # Of two requests with one code, only the first passes.
         device = device_of(account)
         checker = StaticDevice.objects.filter(user=account).first() if recovery else device
         if checker and not checker.verify_is_allowed()[0]:
@@ -92,7 +100,7 @@ def start_afresh(account: Account, **_: Any) -> None:
 
 
 def _forget(account: Account) -> None:
-    TOTPDevice.objects.filter(user=account).delete()
+    Authenticator.objects.filter(user=account).delete()
     StaticDevice.objects.filter(user=account).delete()
 
 
