@@ -40,8 +40,10 @@ class UntilClose:
 class Chunked:
     """A chunked body. Extensions and trailers are dropped: they could carry what policy never saw."""
 
-    def __init__(self) -> None:
+    def __init__(self, lenient: bool = False) -> None:
+        """With `lenient`, a line may end in a bare line feed."""
         self.done = False
+        self._lenient = lenient
         self._left = 0
         self._line = b""
         self._after_data = False
@@ -63,7 +65,7 @@ class Chunked:
                 raise Malformed("a line of the chunked body is too long")
             if self._line.endswith(b"\n"):
                 line, self._line = self._line, b""
-                self._read_line(line)
+                self._read_line(line.rstrip(b"\r\n") + b"\r\n" if self._lenient else line)
         return b"".join(parts), data[at:]
 
     def _read_line(self, line: bytes) -> None:
@@ -108,7 +110,7 @@ def _declared(head: Head) -> Body | None:
             raise Malformed("it has both Content-Length and Transfer-Encoding")
         if coding.lower() != b"chunked" or not head.modern:
             raise Malformed("the only Transfer-Encoding is chunked, on HTTP/1.1")
-        return Chunked()
+        return Chunked(lenient=isinstance(head, ResponseHead))
     if length is None:
         return None
     if not length.isdigit() or len(length) > 18:

@@ -3,13 +3,14 @@
 import asyncio
 import contextlib
 import logging
+import re
 import socket
 import ssl
 
 from appliance.gateway import hello, replies
 from appliance.gateway.bodies import Body, request_body
 from appliance.gateway.exchange import Exchange
-from appliance.gateway.heads import HeadReader, Malformed, Oversized, RequestHead
+from appliance.gateway.heads import HeadReader, Malformed, Oversized, RequestHead, could_be_http
 from appliance.gateway.inspection import Destination, inspect, parse_connect, server_name
 from appliance.gateway.passage import Passage
 from appliance.gateway.replies import Failure
@@ -24,6 +25,12 @@ _SEND_BUFFER = 256 * 1024  # The kernel doubles it. The largest read from an ups
 _PARTING_SECONDS = 30  # for a guest that has stopped sending, or that is still sending a request that was refused
 _NOWHERE = Destination("tcp", "", 0, b"")
 _ONLY_H2 = "the client offers only HTTP/2 (h2) or another protocol, not HTTP/1.1; gRPC needs a tcp:// rule"
+# OpenSSL's clients send their alert before they start to encrypt, so it can also arrive as a record that is corrupt.
+_ABOUT_THE_CERTIFICATE = re.compile("UNKNOWN_CA|CERTIFICATE|DECRYPT")
+_DISTRUSTED = (
+    "the client may not trust the appliance's CA: have it use the system's CA bundle in place of a file of its own,"
+    " or give it a tcp:// rule"
+)
 
 
 class Connection:
@@ -123,7 +130,7 @@ class Connection:
         if first.startswith(hello.HANDSHAKE):
             self._to = Destination.of("https", host, port)
             return await self._shake_hands()
-        if first and not inspected and not _could_be_http(first):
+        if first and not inspected and not could_be_http(first):
             self._note(self._request())
             return False
         self._to = Destination.of("http", host, port)
@@ -145,17 +152,30 @@ class Connection:
             if not mint.has(name):
                 await self.tenant.minting.wait()
             self.guest.unread(data)
-            await self.guest.start_tls(mint.context(name))
-            return True
+            return await self._offer_certificate(mint.context(name))
         except Malformed as error:
             self._note(self._request(malformed=str(error)))
         except ssl.SSLError as error:
-            why = f"the TLS handshake failed ({error.reason}); the client may not trust the appliance's CA"
+            why = f"the TLS handshake failed ({error.reason})"
+            if _ABOUT_THE_CERTIFICATE.search(error.reason or ""):
+                why += f"; {_DISTRUSTED}"
             self._note(self._request(malformed="" if self._mismatch else why))
         except (Broken, asyncio.CancelledError):
             self._note_silence()
             raise
         return False
+
+    async def _offer_certificate(self, context: ssl.SSLContext) -> bool:
+        try:
+            await self.guest.start_tls(context)
+        except (Broken, asyncio.CancelledError):
+            # Some clients send no alert when they refuse a certificate. One that was merely stopped looks the same,
+            # so this does not count towards the tripwire.
+            if self.guest.ended and not self._mismatch and self.tenant.grant.profile.inspects(*self._to[1:3]):
+                request = self._request(malformed=f"the client hung up on seeing the certificate; {_DISTRUSTED}")
+                self.tenant.note_denial(request, self.tenant.decide(request), counts=False)
+            raise
+        return True
 
     async def _next_request(self) -> bool:
         """Serves one request. False when the connection can take no other."""
@@ -244,11 +264,3 @@ class Connection:
         """A client may open a connection that it never uses, but not to a place that it has no rule for."""
         if self._mismatch or not self.tenant.grant.profile.inspects(self._to.host, self._to.port):
             self._note(self._request())
-
-
-def _could_be_http(first: bytes) -> bool:
-    try:
-        HeadReader(_MAX_CONNECT).feed(first[:4])
-    except Malformed:
-        return False
-    return first[:1].isalpha()

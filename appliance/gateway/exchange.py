@@ -3,22 +3,23 @@
 import asyncio
 import re
 
-from appliance.gateway import rewriting
+from appliance.gateway import ranges, rewriting
 from appliance.gateway.bodies import LAST_CHUNK, Body, Chunked, Sized, UntilClose, chunk, response_body
 from appliance.gateway.credentials import Guard
-from appliance.gateway.heads import HeadReader, Malformed, Oversized, RequestHead, ResponseHead
+from appliance.gateway.heads import Malformed, Oversized, RequestHead, ResponseHead
 from appliance.gateway.inspection import wants_websocket
 from appliance.gateway.masking import Masker
 from appliance.gateway.passage import Passage
 from appliance.gateway.replies import Failure
 from appliance.gateway.streams import Broken
-from appliance.gateway.upstreams import Upstream
+from appliance.gateway.upstream_heads import ReplyReader
+from appliance.gateway.upstreams import Upstream, refused_certificate
 
 _REPEATABLE = frozenset({"GET", "HEAD", "OPTIONS", "PUT", "DELETE"})
 _EXPECT_BODIES = frozenset({"POST", "PUT", "PATCH"})
 _NO_REQUEST_LINE = re.compile(rb"[A-Za-z_-]*[!-,./0-9:-@\[-^`{-~]")  # No method starts so; JSON and forms do.
 _PAUSE = 0.1  # seconds of silence after which the gateway stops waiting for the bytes that usually follow at once
-_MAX_REPLY_HEAD = 256 * 1024
+_RANGE_HEADERS = frozenset(ranges.HEADERS)
 
 
 class Exchange:
@@ -26,6 +27,7 @@ class Exchange:
         """`payload` is as much of the body as came with the head."""
         self._passage, self._head, self._target, self._body, self._payload = passage, head, target, body, payload
         self._guard: Guard | None = None
+        self._ranged: ranges.RangeRequest | None = None
         self._upload: asyncio.Future[None] | None = None
         self._has_body = bool(payload) or not body.done or isinstance(body, Chunked)
         self._websocket = self._single_use = not self._has_body and wants_websocket(head)
@@ -36,10 +38,10 @@ class Exchange:
         try:
             if self._has_body:
                 self._single_use = await self._could_pass_for_a_request()
-            upstream = await passage.connect(reuse=True)
-            repeatable = upstream.reused and self._body.done and self._head.method in _REPEATABLE
+            repeatable = self._body.done and self._head.method in _REPEATABLE
+            upstream = await passage.connect(reuse=True, repeatable=repeatable)
             data = await self._send(upstream)
-            if not data and repeatable:  # The upstream closed an idle connection just as it was reused.
+            if not data and repeatable and upstream.reused:  # The upstream closed it just as it was reused.
                 upstream.close()
                 upstream = await passage.connect(reuse=False)
                 data = await self._send(upstream)
@@ -48,8 +50,8 @@ class Exchange:
             if broken.stream is passage.guest:
                 raise
             raise self._cut_short() from None
-        except (Malformed, Oversized):
-            raise Failure("bad_reply", "its reply is not valid HTTP/1.1") from None
+        except (Malformed, Oversized) as error:
+            raise Failure("bad_reply", f"its reply is not valid HTTP/1.1: {error}") from None
         finally:
             if self._upload:
                 self._upload.cancel()
@@ -69,8 +71,13 @@ class Exchange:
         """Sends the request, and gives the first bytes of the reply."""
         passage, to = self._passage, self._passage.to
         self._guard = guard = passage.tenant.credentials.guard(to.host, to.port)
+        asked = self._head
+        self._ranged = None
+        if guard and not _RANGE_HEADERS.isdisjoint(asked.values) and guard.mask.needles:
+            asked = RequestHead(asked.raw)  # A second try must start from what the guest sent.
+            self._ranged = ranges.RangeRequest(asked, guard.mask)
         head = rewriting.for_upstream(
-            self._head, self._target, to.host_header, guard, passage.credential(), self._websocket, self._single_use
+            asked, self._target, to.host_header, guard, passage.credential(), self._websocket, self._single_use
         )
         passage.sent = len(self._payload)
         try:
@@ -98,6 +105,7 @@ class Exchange:
                 guest.unread(rest)
                 passage.sent += len(payload)
                 upstream.write(self._framed(payload))
+                del data, payload  # An upstream that does not read can keep this waiting for long.
                 if rest and not self._body.done:
                     await passage.tenant.turns.pause()
         except Broken as broken:
@@ -112,11 +120,11 @@ class Exchange:
     async def _answer(self, upstream: Upstream, data: bytes) -> bool:
         passage, guest = self._passage, self._passage.guest
         while True:
-            reader = HeadReader(_MAX_REPLY_HEAD, response=True)
+            reader = ReplyReader()
             while not (parts := reader.feed(data)):
                 if not (data := await upstream.read()):
                     raise self._cut_short()
-            reply, data = ResponseHead(parts[0]), parts[1]
+            reply, data = parts
             body = response_body(reply, self._head.method)
             if reply.status >= 200:
                 return await self._stream(upstream, reply, body, data)
@@ -137,10 +145,13 @@ class Exchange:
         masker = Masker(guard.mask) if guard and guard.mask.needles else None
         if masker and rewriting.is_encoded(reply, body):
             raise Failure("uncheckable_reply", "its reply is compressed, so it cannot be checked for the secret")
+        framing = body
+        if self._ranged:
+            masker, framing = self._ranged.answer(reply, body)
         # Without a length, only chunks let the client tell a whole body from a short one.
-        chunked = self._head.modern and not isinstance(body, Sized)
+        chunked = self._head.modern and not isinstance(framing, Sized)
         again = self._head.keeps_alive and self._body.done
-        pending = rewriting.for_guest(reply, body, guard, chunked, close=not again)
+        pending = rewriting.for_guest(reply, framing, guard, chunked, close=not again)
         passage.outcome["status"] = reply.status
         while True:
             payload, data = body.feed(data)
@@ -153,7 +164,7 @@ class Exchange:
                 payload = chunk(payload) + (LAST_CHUNK if body.done else b"")
             if pending or payload:
                 guest.write(pending + payload)
-                pending, passage.answered = b"", True
+                pending, payload, passage.answered = b"", b"", True
             if body.done:
                 break
             await guest.drain()
@@ -178,5 +189,7 @@ class Exchange:
         return await upstream.read()
 
     def _cut_short(self) -> Failure:
+        if self._passage.upstream and (refusal := refused_certificate(self._passage.upstream)):
+            return refusal
         when = "in the middle of its reply" if self._passage.answered else "without a reply"
         return Failure("upstream_closed", f"it closed the connection {when}")

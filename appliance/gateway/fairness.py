@@ -1,10 +1,30 @@
-"""Keeps one sandbox from taking the event loop that all of them share."""
+"""Keeps one sandbox from taking the event loop and the memory that all of them share."""
 
 import asyncio
 import time
 from collections import deque
 
 _PER_ROUND = 32
+_READ_BUDGET, _LARGEST_READ, _SMALLEST_READ = 2 * 1024 * 1024, 256 * 1024, 16 * 1024
+
+
+class ReadBuffer:
+    """The buffer into which all of a sandbox's sockets read. The more of them are open, the less each reads at once.
+
+    A stream holds about one read while its peer is behind, and its TLS buffers keep the size of its largest. So this
+    bounds a sandbox's memory, and a few downloads still get the large reads that make them cheap.
+    """
+
+    def __init__(self) -> None:
+        self._whole = self.view = memoryview(bytearray(_LARGEST_READ))
+        self.size = _LARGEST_READ
+        self._streams = 0
+
+    def count(self, streams: int) -> None:
+        """Takes note of streams that were opened or, with a negative number, closed."""
+        self._streams += streams
+        self.size = max(_SMALLEST_READ, min(_LARGEST_READ, _READ_BUDGET // max(1, self._streams)))
+        self.view = self._whole[: self.size]
 
 
 class Turns:
@@ -12,6 +32,7 @@ class Turns:
 
     def __init__(self) -> None:
         self.loop = asyncio.get_running_loop()
+        self.buffer = ReadBuffer()
         self._taken = 0
         self._owed = 0.0
         self._waiting: deque[asyncio.Future[None]] = deque()

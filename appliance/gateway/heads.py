@@ -1,20 +1,26 @@
 """Reads the head of an HTTP/1 message. Pure.
 
-httptools judges each byte as it arrives. The gateway then writes every head anew from its parts, and frames every
-body itself, so that the next hop cannot read a message in another way than policy did.
+httptools judges a request's headers as they arrive. The gateway then writes every head anew from its parts, and
+frames every body itself, so that the next hop cannot read a message in another way than policy did.
 """
 
 import re
 
 import httptools
 
+from appliance.policy.rules import METHOD_PATTERN
+
 MAX_FIELDS = 256
 
-_REQUEST_LINE = re.compile(rb"([A-Z_-]+) ([^\x00-\x20\x7f#]+) HTTP/1\.([01])")
+_METHOD = METHOD_PATTERN.encode()
+_REQUEST_LINE = re.compile(rb"(%b) ([^\x00-\x20\x7f#]+) HTTP/1\.([01])" % _METHOD)
+_REQUEST_START = re.compile(rb"(?:\r\n)?(?:%b(?: [/*hH]| ?\Z)|CONNECT |\r?\Z)" % _METHOD)
 _STATUS_LINE = re.compile(rb"HTTP/1\.([01]) ([1-9][0-9][0-9])(?: ([^\x00-\x08\x0a-\x1f\x7f]*))?")
 # Servers that pass headers on as variables read "_" as "-".
 _KEYS = bytes.maketrans(b"ABCDEFGHIJKLMNOPQRSTUVWXYZ_", b"abcdefghijklmnopqrstuvwxyz-")
 _SINGLE = frozenset({b"host", b"content-length", b"transfer-encoding"})
+_BAD_REQUEST_LINE = "the request line is not that of HTTP/1.1"
+_HTTP2 = "HTTP/2 is not offered; use HTTP/1.1, or a tcp:// rule for gRPC"
 
 
 class Malformed(Exception):
@@ -60,6 +66,16 @@ class Head:
     def _read_first_line(self, line: bytes) -> None:
         raise NotImplementedError
 
+    def remove(self, *keys: bytes) -> None:
+        self.lines = [(key, line) for key, line in self.lines if key not in keys]
+        for key in keys:
+            self.values.pop(key, None)
+
+    def add(self, name: bytes, value: bytes) -> None:
+        """Adds a header that the head does not have."""
+        self.lines.append((header_key(name), b"%b: %b" % (name, value)))
+        self.values[header_key(name)] = value
+
     def tokens(self, key: bytes) -> list[bytes]:
         value = self.values.get(key)
         return [token.strip() for token in header_key(value).split(b",")] if value else []
@@ -74,7 +90,7 @@ class RequestHead(Head):
 
     def _read_first_line(self, line: bytes) -> None:
         if not (match := _REQUEST_LINE.fullmatch(line)):
-            raise Malformed("the request line is not that of HTTP/1.1")
+            raise Malformed(_BAD_REQUEST_LINE)
         self.method, self.target, self.modern = match[1].decode(), match[2], match[3] == b"1"
 
 
@@ -88,13 +104,13 @@ class ResponseHead(Head):
 
 
 class HeadReader:
-    """Collects one head, from pieces of any size."""
+    """Collects the head of one request, from pieces of any size."""
 
     __slots__ = ("_limit", "_parser", "_seen")
 
-    def __init__(self, limit: int, response: bool = False) -> None:
+    def __init__(self, limit: int) -> None:
         self._limit = limit
-        self._parser = httptools.HttpResponseParser(None) if response else httptools.HttpRequestParser(None)
+        self._parser: httptools.HttpRequestParser | None = None  # until the request line is whole
         self._seen = b""
 
     def feed(self, data: bytes) -> tuple[bytes, bytes] | None:
@@ -103,18 +119,33 @@ class HeadReader:
         seen = self._seen = self._seen + data
         end = seen.find(b"\r\n\r\n", known - 3 if known > 3 else 0, self._limit) + 4
         whole = end >= 4
-        try:
-            self._parser.feed_data(seen[known : end if whole else self._limit])
-        except httptools.HttpParserUpgrade:
-            pass
-        except httptools.HttpParserInvalidMethodError:
-            raise Malformed("it is not HTTP; another protocol needs a tcp:// rule") from None
-        except httptools.HttpParserError as error:
-            if seen.startswith(b"PRI * HTTP/2"):
-                raise Malformed("HTTP/2 is not offered; use HTTP/1.1, or a tcp:// rule for gRPC") from None
-            raise Malformed(f"it is not valid HTTP/1.1 ({error})") from None
+        stop = end if whole else self._limit
+        if self._parser:
+            self._judge(self._parser, seen[known:stop])
+        elif not could_be_http(seen):
+            raise Malformed("it is not HTTP; another protocol needs a tcp:// rule")
+        elif (line_end := seen.find(b"\n", known if known > 2 else 2, stop)) >= 0:
+            if not seen.endswith((b" HTTP/1.1\r", b" HTTP/1.0\r"), 0, line_end):
+                raise Malformed(_HTTP2 if seen.startswith(b"PRI * HTTP/2") else _BAD_REQUEST_LINE)
+            # httptools knows only a list of methods, and takes no raw UTF-8 in a target. RequestHead judges those two.
+            self._parser = httptools.HttpRequestParser(None)
+            self._judge(self._parser, b"GET /" + seen[line_end - 10 : stop])
         if whole:
             return seen[:end], seen[end:]
         if len(seen) >= self._limit:
             raise Oversized(f"its headers exceed {self._limit} bytes")
         return None
+
+    @staticmethod
+    def _judge(parser: httptools.HttpRequestParser, data: bytes) -> None:
+        try:
+            parser.feed_data(data)
+        except httptools.HttpParserUpgrade:
+            pass
+        except httptools.HttpParserError as error:
+            raise Malformed(f"it is not valid HTTP/1.1 ({error})") from None
+
+
+def could_be_http(start: bytes) -> bool:
+    """Whether a request can begin with these bytes."""
+    return bool(_REQUEST_START.match(start))

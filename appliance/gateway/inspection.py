@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 from appliance.errors import Invalid
 from appliance.gateway.heads import Malformed, Oversized, RequestHead
-from appliance.policy import Request, normalise_host, paths
+from appliance.policy import Request, git, normalise_host, paths
 from appliance.policy.hosts import DEFAULT_PORTS, authority, split_authority
 
 MAX_PATH = 8192
@@ -50,9 +50,11 @@ def inspect(head: RequestHead, to: Destination, placeholders: tuple[str, ...] = 
     """The request, and the target to forward. Raises Malformed or Oversized."""
     target, mismatch = head.target, ""
     named = head.values.get(b"host")
-    if named is None:
+    if named is None and head.modern:
         raise Malformed("it has no Host header")
-    if named != to.host_header:
+    if head.method in git.SERVICES:
+        raise Malformed(f"{head.method} is a word of rules, which stands for git's own requests, and is not a method")
+    if named is not None and named != to.host_header:
         # Some clients leave the port out. The gateway writes Host itself, so that gains them nothing.
         mismatch = _compare(named, to.scheme, to.port, to, "its Host header")
     if target[0] != 0x2F:
@@ -63,7 +65,10 @@ def inspect(head: RequestHead, to: Destination, placeholders: tuple[str, ...] = 
         scheme = match[1].lower().decode()
         mismatch = _compare(match[2], scheme, DEFAULT_PORTS[scheme], to, "its URL") or mismatch
         target = match[3] if match[3].startswith(b"/") else b"/" + match[3]
-    path, _, query = (target.decode() if target.isascii() else paths.escape(target)).partition("?")
+    if not target.isascii():
+        # Servers differ on raw bytes, and some take one for a space. So they get the escapes that policy saw.
+        target = paths.escape(target).encode()
+    path, _, query = target.decode().partition("?")
     if len(path) > MAX_PATH:
         raise Oversized(f"its path exceeds {MAX_PATH} bytes")
     overrides: tuple[str, ...] = ()

@@ -72,12 +72,12 @@ class Passage:
         await self.guest.drain()
         await self.tenant.turns.pause()  # A folded denial waited for nothing, and thousands may be pipelined.
 
-    async def connect(self, reuse: bool) -> Upstream:
-        """Raises Failure."""
+    async def connect(self, reuse: bool, repeatable: bool = False) -> Upstream:
+        """`repeatable` says that the request can be sent again if a reused connection fails. Raises Failure."""
         if self._failure:
             raise self._failure
         pool, addresses = self.tenant.pool, self.decision.addresses
-        upstream = pool.take(self.to, addresses) if reuse else None
+        upstream = pool.take(self.to, addresses, repeatable) if reuse else None
         self.upstream = upstream or await pool.open(self.to, addresses, self.tenant.commons.trust)
         return self.upstream
 
@@ -144,6 +144,7 @@ class Passage:
                     self.sent += len(data)
                 else:
                     self.received += len(data)
+                del data  # A peer that does not read can keep this waiting for long.
                 await sink.drain()
             await sink.flush()
             sink.finish()

@@ -12,8 +12,8 @@ from typing import Any
 
 from appliance.gateway.fairness import Turns
 
-_HIGH_WATER = 64 * 1024
-_RECORD = 16 * 1024
+_RECORD = _HIGH_WATER = 16 * 1024
+_MAX_UNREAD_TLS = 1024 * 1024
 
 
 class Broken(Exception):
@@ -23,7 +23,7 @@ class Broken(Exception):
         self.stream = stream
 
 
-class Stream(asyncio.Protocol):
+class Stream(asyncio.BufferedProtocol):
     """One task may read while another writes. Decrypting is left to the reader, so it happens in the reader's turn."""
 
     def __init__(self, turns: Turns) -> None:
@@ -32,7 +32,8 @@ class Stream(asyncio.Protocol):
         self.lost = False
         self.on_lost: Callable[[], object] | None = None
         self.tls: ssl.SSLObject | None = None
-        self._turns = turns
+        self.tls_error = ""  # OpenSSL's name for what ended its TLS
+        self._turns, self._shared = turns, turns.buffer
         self._transport: Any = None
         self._buffer = self._outbox = b""
         self._backlog = 0
@@ -42,14 +43,20 @@ class Stream(asyncio.Protocol):
 
     def connection_made(self, transport: asyncio.BaseTransport) -> None:
         self._transport = transport
+        self._transport.set_write_buffer_limits(_HIGH_WATER)
+        self._shared.count(1)
 
-    def data_received(self, data: bytes) -> None:
+    def get_buffer(self, sizehint: int) -> memoryview:
+        return self._shared.view
+
+    def buffer_updated(self, nbytes: int) -> None:
         self.touched = monotonic()
+        data = self._shared.view[:nbytes]
         if self.tls:
             self._incoming.write(data)
         else:
             self._buffer += data
-        self._backlog += len(data)
+        self._backlog += nbytes
         if self._backlog >= _HIGH_WATER:
             self._transport.pause_reading()
         self._wake_reader()
@@ -60,6 +67,7 @@ class Stream(asyncio.Protocol):
         return True
 
     def connection_lost(self, exc: Exception | None) -> None:
+        self._shared.count(-1)
         self._reset = not self.ended
         self.ended = self.lost = True
         self._wake_reader()
@@ -151,6 +159,9 @@ class Stream(asyncio.Protocol):
             except ssl.SSLWantReadError:
                 if self.ended:
                     raise Broken(self) from None
+            except ssl.SSLError as error:
+                self.tls_error = error.reason or ""
+                raise
             finally:
                 self._send_tls()
             await self._arrival()
@@ -194,7 +205,8 @@ class Stream(asyncio.Protocol):
             self._send_tls()
         except ssl.SSLZeroReturnError:
             self.ended = True
-        except ssl.SSLError:
+        except ssl.SSLError as error:
+            self.tls_error = error.reason or ""
             self.ended = self._reset = True
             self._incoming.read()
         return b"".join(parts)
@@ -208,7 +220,7 @@ class Stream(asyncio.Protocol):
         self._push()
         if self._outgoing.pending and not self._transport.is_closing():
             self._transport.write(self._outgoing.read())
-            if self._transport.get_write_buffer_size() > 64 * _HIGH_WATER:
+            if self._transport.get_write_buffer_size() > _MAX_UNREAD_TLS:
                 self._transport.abort()  # A peer that asks for TLS replies and never reads them.
 
     def _arrival(self) -> asyncio.Future[None]:

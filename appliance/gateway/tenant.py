@@ -90,10 +90,11 @@ class Tenant:
         except Unwritable:
             return None
 
-    def note_denial(self, request: Request, decision: Decision) -> None:
-        """Records a denial that nobody is left to be told of."""
+    def note_denial(self, request: Request, decision: Decision, counts: bool = True) -> None:
+        """Records a denial that nobody is left to be told of. `counts` says whether the tripwire sees it."""
         self.denials.record(self.events.denied(request, decision), wait=False)
-        self._count(request, decision, None)
+        if counts:
+            self._count(request, decision, None)
 
     def update(self, grant: Grant, credentials: Credentials) -> None:
         self.grant, self.credentials, self.events = grant, credentials, Events(grant)

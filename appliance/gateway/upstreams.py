@@ -8,6 +8,7 @@ import ssl
 from collections.abc import Awaitable, Callable, Sequence
 from time import monotonic
 
+from appliance import tls
 from appliance.gateway.fairness import Turns
 from appliance.gateway.inspection import Destination
 from appliance.gateway.limits import Limits
@@ -19,7 +20,11 @@ log = logging.getLogger(__name__)
 
 Dial = Callable[[str, int], Awaitable[socket.socket]]
 
-_MAX_IDLE = 64
+# Servers close idle connections after as little as a second. A request that crosses the close on its way is lost, so
+# one that cannot be sent twice takes only a connection that was in use a moment ago.
+_FRESH_SECONDS = 0.5
+# NAT and firewalls forget a flow that is silent for a few minutes, as a long model call is.
+_TCP_KEEPALIVE = {socket.TCP_KEEPIDLE: 30, socket.TCP_KEEPINTVL: 15, socket.TCP_KEEPCNT: 8}
 _SECONDS_PER_ADDRESS = 4
 _NOT_YET_VALID, _EXPIRED, _WRONG_NAME, _UNKNOWN_ISSUER = 9, 10, (62, 64), (2, 18, 19, 20, 21)  # OpenSSL's codes
 
@@ -35,6 +40,9 @@ async def system_dial(address: str, port: int) -> socket.socket:
     try:
         sock.setblocking(False)
         sock.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+        sock.setsockopt(socket.SOL_SOCKET, socket.SO_KEEPALIVE, 1)
+        for option, value in _TCP_KEEPALIVE.items():
+            sock.setsockopt(socket.IPPROTO_TCP, option, value)
         await asyncio.get_running_loop().sock_connect(sock, (address, port))
     except BaseException:
         sock.close()
@@ -44,12 +52,9 @@ async def system_dial(address: str, port: int) -> socket.socket:
 
 def trust(extra_cas: Sequence[str]) -> ssl.SSLContext:
     """Verifies upstreams against the system's roots and the site's own CAs."""
-    context = ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT)
-    context.minimum_version = ssl.TLSVersion.TLSv1_2
-    context.verify_flags |= ssl.VERIFY_X509_PARTIAL_CHAIN  # A site may trust only its issuing CA.
+    context = tls.client_context()
     context.options |= ssl.OP_NO_RENEGOTIATION
     context.set_alpn_protocols(["http/1.1"])
-    context.load_default_certs()
     for pem in extra_cas:
         try:
             context.load_verify_locations(cadata=pem.encode("ascii", "ignore").decode())
@@ -66,23 +71,29 @@ class Pool:
         self._idle: dict[Destination, list[Upstream]] = {}
         self._count = 0
 
-    def take(self, to: Destination, addresses: Sequence[str]) -> Upstream | None:
+    def take(self, to: Destination, addresses: Sequence[str], repeatable: bool) -> Upstream | None:
         idle = self._idle.get(to)
         while idle:
             upstream = idle.pop()
             self._count -= 1
-            if upstream.address in addresses and upstream.is_quiet():
+            fresh = repeatable or monotonic() - upstream.touched < _FRESH_SECONDS
+            if fresh and upstream.address in addresses and upstream.is_quiet():
                 upstream.reused = True
                 return upstream
             upstream.close()
+            if not fresh:  # The rest are older still, but can serve requests that are repeatable.
+                break
         return None
 
     def keep(self, to: Destination, upstream: Upstream) -> None:
-        if self._count < _MAX_IDLE and self._limits.keepalive_seconds:
-            self._idle.setdefault(to, []).append(upstream)
-            self._count += 1
-        else:
-            upstream.close()
+        """Keeps as many as the sandbox may have connections, so that none of those has to dial for each request."""
+        if not self._limits.keepalive_seconds:
+            return upstream.close()
+        if self._count >= self._limits.connections:
+            min(filter(None, self._idle.values()), key=lambda idle: idle[0].touched).pop(0).close()
+            self._count -= 1
+        self._idle.setdefault(to, []).append(upstream)
+        self._count += 1
 
     def prune(self, everything: bool = False) -> None:
         oldest = monotonic() - self._limits.keepalive_seconds
@@ -121,6 +132,17 @@ class Pool:
         return await self._dial(addresses[-1], port), addresses[-1]
 
 
+def refused_certificate(upstream: Upstream) -> Failure | None:
+    """The failure, if the upstream's TLS alert was about the certificate that the gateway did not present."""
+    alert = upstream.tls_error
+    # Under TLS 1.2 the alert is a general one, but it comes after the server has agreed on a cipher.
+    late = alert.endswith("ALERT_HANDSHAKE_FAILURE") and upstream.tls and upstream.tls.cipher()
+    if late or alert.endswith(("ALERT_CERTIFICATE_REQUIRED", "ALERT_BAD_CERTIFICATE")):
+        why = "it demands a client certificate, which the gateway cannot present; such a host needs a tcp:// rule"
+        return Failure("client_certificate_required", why)
+    return None
+
+
 def _explain(error: OSError | Broken, upstream: Upstream) -> Failure:
     if isinstance(error, ssl.SSLCertVerificationError):
         if error.verify_code in _UNKNOWN_ISSUER:
@@ -133,7 +155,8 @@ def _explain(error: OSError | Broken, upstream: Upstream) -> Failure:
             return Failure("wrong_certificate", "its certificate is for another name")
         return Failure("bad_certificate", f"its certificate is not valid ({error.verify_message})")
     if isinstance(error, ssl.SSLError | Broken):
-        return Failure("tls_failed", f"the TLS handshake failed ({getattr(error, 'reason', None) or 'closed'})")
+        why = f"the TLS handshake failed ({upstream.tls_error or 'closed'})"
+        return refused_certificate(upstream) or Failure("tls_failed", why)
     if isinstance(error, TimeoutError):
         return Failure("timeout", "connecting to it timed out")
     if isinstance(error, ConnectionRefusedError):

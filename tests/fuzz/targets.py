@@ -10,10 +10,11 @@ import h11
 from appliance.errors import Invalid
 from appliance.gateway import rewriting
 from appliance.gateway.bodies import LAST_CHUNK, Chunked, chunk, request_body, response_body
-from appliance.gateway.heads import HeadReader, Malformed, Oversized, RequestHead, ResponseHead
+from appliance.gateway.heads import HeadReader, Malformed, Oversized, RequestHead
 from appliance.gateway.hello import parse_hello
 from appliance.gateway.inspection import Destination, inspect, parse_connect
 from appliance.gateway.masking import Mask, Masker
+from appliance.gateway.upstream_heads import ReplyReader
 from appliance.policy import compile_profile, decide, narrowest_rule, normalise_host, parse_rule, request_from_url
 from appliance.policy.hosts import is_address
 
@@ -57,9 +58,9 @@ def url(data):
         assert decide(compile_profile([suggestion]), asked).reason in ("", "forbidden_address")
 
 
-def read(data, step, response=False):
+def read(data, step, reader=None):
     """The head and the rest, when `data` arrives `step` bytes at a time."""
-    reader = HeadReader(4096, response)
+    reader = reader or HeadReader(4096)
     for at in range(0, len(data), step):
         if parts := reader.feed(data[at : at + step]):
             return parts[0], parts[1] + data[at + step :]
@@ -97,8 +98,6 @@ def request(data):
         return
     asked, payload, wire = outcome
     decide(PROFILE, asked)
-    if not wire.partition(b"\r\n")[0].isascii():  # h11 takes no raw UTF-8 in a target, which real clients send.
-        return
     server = h11.Connection(h11.SERVER)
     server.receive_data(wire)
     first, received = server.next_event(), b""
@@ -111,14 +110,14 @@ def request(data):
 
 def response(data):
     try:
-        raw, rest = read(data, 7, response=True)
-        head = ResponseHead(raw)
+        head, rest = read(data, 7, ReplyReader())
         body = response_body(head, "GET")
         decode(body, rest, 5)
     except (Malformed, Oversized):
         return
     written = rewriting.for_guest(head, body, None, chunked=False, close=False)
     assert written.find(b"\r\n\r\n") == len(written) - 4 and written.count(b"\n") == written.count(b"\r\n")
+    assert not set(written.replace(b"\r\n", b"")) & {*range(9), *range(10, 32), 127}
 
 
 def connect(data):

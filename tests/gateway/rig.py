@@ -39,7 +39,7 @@ class Rig(contextlib.ExitStack):
         self.keys, self.ca, self.guest_trust = keys, ca, guest_trust
         self.snapshot = Snapshot(0, trusted_cas=[ca.pem])
         self.events, self.commits, self.trips = [], 0, []
-        self.dns, self.lookups, self.dialled = {}, [], []
+        self.dns, self.lookups, self.dialled, self.sockets = {}, [], [], []
         self.routes = {}  # address -> the port on 127.0.0.1 that stands in for it
         self.before_commit = self.before_poll = self.before_trip = lambda: None
         self.launcher_epoch, self.listeners, self.fetched = 1, {}, []
@@ -91,7 +91,8 @@ class Rig(contextlib.ExitStack):
         self.dialled.append(address)
         if address != "127.0.0.1" and address not in self.routes:
             raise ConnectionRefusedError
-        return await system_dial("127.0.0.1", self.routes.get(address, port))
+        self.sockets.append(sock := await system_dial("127.0.0.1", self.routes.get(address, port)))
+        return sock
 
     # What tests set up and look at.
 
@@ -101,6 +102,12 @@ class Rig(contextlib.ExitStack):
         polls = self._polls
         if wait:
             until(lambda: self.gateway.wake() or self._polls >= polls + 2)
+
+    def on_loop(self, function, *arguments):
+        """Calls the function on the gateway's event loop, and waits until it has run."""
+        done = threading.Event()
+        self.gateway._call(lambda: (function(*arguments), done.set()))
+        assert done.wait(PATIENCE)
 
     def upstream(self, handler=Call.reply, name=API, tls=True, **options):
         """A server under a name in the hosts table. Its `url` is a rule for all of it."""
