@@ -77,5 +77,7 @@ def parse_each(parse: Callable[[str], T], texts: Iterable[str], field: str, faul
 
 def nearest(name: str, known: Iterable[str]) -> str:
     """The tail of a message about a mistyped name: `; did you mean "coding"?`, or nothing."""
-    close = difflib.get_close_matches(name[:200].lower(), list(known), n=1)
-    return f'; did you mean "{close[0]}"?' if close else ""
+    spellings = {word.lower(): word for word in known}
+    # At this cutoff, one slip in a word of four letters is still near, and `alerts` is not near `agents`.
+    close = difflib.get_close_matches(name[:200].lower(), spellings, n=1, cutoff=0.75)
+    return f'; did you mean "{spellings[close[0]]}"?' if close else ""

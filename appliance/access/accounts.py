@@ -1,25 +1,28 @@
 """Creates, changes, suspends and deletes users and agents."""
 
 import secrets
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
+from copy import copy
 from typing import Any
 
-from django.contrib.auth.hashers import make_password
+from django.contrib.auth.hashers import check_password, is_password_usable, make_password
 from django.contrib.auth.password_validation import validate_password
 from django.core.exceptions import ValidationError
-from django.db import transaction
 from django.db.models import QuerySet
 from django.dispatch import Signal
 from django.utils import timezone
 
 from appliance import schemas
-from appliance.access import bounds, changes, references, tokens
-from appliance.access.callers import SYSTEM, Caller, guarded, service
+from appliance.access import bounds, changes, containment, dependants, plans, references, tokens
+from appliance.access.callers import SYSTEM, Caller, guarded
 from appliance.access.changes import Change
 from appliance.access.models import Account, Kind, Role
 from appliance.access.permissions import ADMIN
-from appliance.audit import chain
+from appliance.access.plans import Plan
 from appliance.errors import Conflict, Fault, Forbidden, Invalid
 from appliance.store import generation
+from appliance.store.transactions import write_lock
 
 _AGENT = {"role": schemas.NAME, "description": schemas.DESCRIPTION}
 _ACTIVE = {"type": "boolean", "description": "Left out, it stays as it is."}
@@ -43,67 +46,114 @@ def get(caller: Caller, kind: str, name: str) -> Account:
     return changes.find(visible(caller, kind), name, kind)
 
 
-@service
+@guarded
 def save(caller: Caller, kind: str, name: str, document: dict[str, Any], version: int | None = None) -> Change:
     """`kind` is user or agent. A new user has no password until `reset_password` gives it one."""
     caller.require("access.manage")
     schemas.validate(document, SCHEMAS[kind])
-    old = changes.existing(Account.objects.all(), name, version)
+    return plans.carry_out(caller, lambda plan: stage(plan, kind, name, document, version))
+
+
+def stage(plan: Plan, kind: str, name: str, document: dict[str, Any], version: int | None = None) -> Change:
+    """Add the saving of an account to `plan`. The document fits its schema."""
+    old = plan.existing(Account, name, version)
     if name.lower() == SYSTEM:
         raise Conflict(f'"{SYSTEM}" is the name of the appliance itself in the audit trail', field="name")
     if old and old.kind != kind:
         raise Conflict(f'the {old.kind} "{name}" has that name already', field="name")
-    role = Role.objects.filter(name=document["role"]).first()
-    if role is None:
-        known = Role.objects.values_list("name", flat=True)
-        raise Invalid(faults=[Fault(references.missing("role", document["role"], known), "role")])
+    role = plan.find(Role, document["role"])
+    if role is None or role.name != document["role"]:
+        raise Invalid(faults=[Fault(references.missing("role", document["role"], plan.names("role")), "role")])
 
-    account = old or Account(name=name, kind=kind, role=role, password=make_password(None), events_after=chain.head())
-    before, former_role, was_admin = old.document if old else None, account.role, old and _is_admin(old)
+    account = copy(old) if old else Account(name=name, kind=kind, password=make_password(None), events_after=plan.head)
     account.role, account.description = role, document.get("description", "")
     account.is_active = document.get("active", account.is_active)
-    if account.document != before:
-        bounds.require_holding(caller, former_role, "role")
-        bounds.require_holding(caller, role, "role")
-    if was_admin and not _is_admin(account):
-        _keep_an_admin(account)
-    return changes.write(caller, account, before)
+    if not old or account.document != old.document:
+        if old:
+            bounds.require_holding(plan.caller, plan.find(Role, old.role.name) or old.role, "role")
+        bounds.require_holding(plan.caller, role, "role")
+    if old and _is_admin(old) and not _is_admin(account):
+        staged = {other.name: other for other in plan.staged(Account)}
+        admins = {other: signs_in for other, signs_in in plan.read(_admins).items() if other not in staged}
+        admins |= {other.name: other.has_usable_password() for other in staged.values() if _is_admin(other)}
+        _keep_an_admin(old, admins)
+    return plan.put(account, old)
 
 
-@service
+@guarded
 def delete(caller: Caller, kind: str, name: str, version: int | None = None) -> Change:
     """Its tokens go with it and its work is stopped. Its tasks and events stay, under its name."""
     caller.require("access.manage")
-    account = get(caller, kind, name)
-    bounds.require_holding(caller, account.role)
-    if _is_admin(account):
-        _keep_an_admin(account)
-    return changes.remove(caller, account, version)
+
+    def deletable() -> Account:
+        account = get(caller, kind, name)
+        bounds.require_holding(caller, account.role)
+        if _is_admin(account):
+            _keep_an_admin(account, _admins())
+        changes.check_version(f'{kind} "{name}"', account.version, version)
+        return account
+
+    account = deletable()
+    if dependants.are_many(account):
+        with write_lock(savepoint=True):
+            account = deletable()
+            barred = _suspension(caller, "it is being deleted") if account.is_agent else {"is_active": False}
+            Account.objects.filter(pk=account.pk).update(**barred)
+            generation.advance()
+        dependants.release(account)
+        with write_lock(savepoint=True):
+            return changes.remove(caller, account)
+    with write_lock(savepoint=True):
+        return changes.remove(caller, deletable())
 
 
-@service
-def suspend(caller: Caller, name: str, why: str = "") -> Account:
-    """Refuse an agent's tokens and stop its work, until it is resumed. People are deactivated instead."""
-    return _set_suspended(caller, name, True, why)
+@guarded
+def suspend(caller: Caller, name: str, why: str = "") -> tuple[Account, str]:
+    """Refuse an agent's tokens and stop its work, until it is resumed. People are deactivated instead.
+
+    Returns the agent, and a notice if somebody had suspended it before.
+    """
+    with _containing(caller, name, why) as agent:
+        if agent.suspended:
+            first = {
+                "by": agent.suspended_by,
+                "why": agent.suspended_why,
+                "at": (agent.suspended_at or agent.updated_at).isoformat(),
+            }
+            notice = containment.repeat(caller, "agent.suspended", "warning", agent.subject, why, first)
+            return agent, f'agent "{name}" was suspended already, {notice}'
+        return _set_suspension(caller, agent, "agent.suspended", why, _suspension(caller, why)), ""
 
 
-@service
-def resume(caller: Caller, name: str, why: str = "") -> Account:
-    return _set_suspended(caller, name, False, why)
+@guarded
+def resume(caller: Caller, name: str, why: str = "") -> tuple[Account, str]:
+    """Returns the agent, and a notice if it was not suspended."""
+    with _containing(caller, name, why) as agent:
+        if not agent.suspended:
+            return agent, f'agent "{name}" was not suspended'
+        cleared = {"suspended": False, "suspended_by": "", "suspended_why": "", "suspended_at": None}
+        return _set_suspension(caller, agent, "agent.resumed", why, cleared), ""
 
 
-def _set_suspended(caller: Caller, name: str, suspended: bool, why: str) -> Account:
+@contextmanager
+def _containing(caller: Caller, name: str, why: str) -> Iterator[Account]:
     caller.require("work.contain")
     schemas.validate(why, schemas.DESCRIPTION, "why")
-    agent = get(caller, Kind.AGENT, name)
-    if agent.suspended != suspended:
-        agent.suspended = suspended
-        agent.suspended_by, agent.suspended_why = (caller.name, why) if suspended else ("", "")
-        agent.suspended_at = timezone.now() if suspended else None
-        agent.save()
-        kind = "agent.suspended" if suspended else "agent.resumed"
-        caller.record(kind, severity="warning", subject=agent.subject, detail={"why": why})
-        generation.advance()
+    get(caller, Kind.AGENT, name)  # The search for a near name is too slow for the lock.
+    with write_lock(savepoint=True):
+        yield get(caller, Kind.AGENT, name)
+
+
+def _suspension(caller: Caller, why: str) -> dict[str, Any]:
+    return {"suspended": True, "suspended_by": caller.name, "suspended_why": why, "suspended_at": timezone.now()}
+
+
+def _set_suspension(caller: Caller, agent: Account, kind: str, why: str, fields: dict[str, Any]) -> Account:
+    for field, value in fields.items():
+        setattr(agent, field, value)
+    agent.save(update_fields=fields)
+    caller.record(kind, severity="warning", subject=agent.subject, detail={"why": why})
+    generation.advance()
     return agent
 
 
@@ -119,8 +169,10 @@ def reset_password(caller: Caller, name: str, password: str | None = None) -> st
         password = _random_password()
     else:
         _check_password(user, password)
+        if check_password(password, user.password):
+            raise Invalid(f'"{name}" has this password already; choose another', field="password")
     hashed = make_password(password)  # Slow by design, so it is done before taking the write lock.
-    with transaction.atomic():
+    with write_lock(savepoint=True):
         user = get(caller, Kind.USER, name)
         bounds.require_holding(caller, user.role)
         _store_password(caller, user, hashed, "password.reset")
@@ -134,23 +186,33 @@ def change_password(caller: Caller, old: str, new: str) -> None:
     user = caller.account
     if user.is_agent or not user.check_password(old):
         raise Invalid("the current password is wrong", field="old")
+    if new == old:
+        raise Invalid("the new password is the same as the current one; choose another", field="password")
     _check_password(user, new)
     hashed = make_password(new)
-    with transaction.atomic():
+    with write_lock(savepoint=True):
         _store_password(caller, user, hashed, "password.changed")
 
 
-def ensure_admin() -> tuple[str, str] | None:
+def ensure_admin(keep: Callable[[str, str], None] | None = None) -> tuple[str, str] | None:
     """On a site with no users, create `admin` and return its password and token.
 
-    Call it inside a transaction that also writes them down, so that a full disk does not lose them.
+    `keep(password, token)` runs in the same transaction, to write them down: a full disk then does not lose them.
     """
-    if Account.objects.filter(kind=Kind.USER).exists():
+    users = Account.objects.filter(kind=Kind.USER)
+    if users.exists():
         return None
-    system = Caller.system()
-    with transaction.atomic():
+    system, password = Caller.system(), _random_password()
+    hashed = make_password(password)
+    with write_lock(savepoint=True):
+        if users.exists():
+            return None
         save(system, Kind.USER, ADMIN, {"role": ADMIN}, changes.NEW)
-        return reset_password(system, ADMIN), tokens.create(system, ADMIN, "first start")[1]
+        _store_password(system, users.get(), hashed, "password.reset")
+        token = tokens.create(system, ADMIN, "first start")[1]
+        if keep:
+            keep(password, token)
+    return password, token
 
 
 def _random_password() -> str:
@@ -175,6 +237,18 @@ def _is_admin(account: Account) -> bool:
     return not account.is_agent and account.is_active and account.role.name == ADMIN
 
 
-def _keep_an_admin(leaving: Account) -> None:
-    if not Account.objects.filter(kind=Kind.USER, is_active=True, role__name=ADMIN).exclude(pk=leaving.pk).exists():
+def _admins() -> dict[str, bool]:
+    """The active admins, and whether each has a password to sign in with."""
+    admins = Account.objects.filter(kind=Kind.USER, is_active=True, role__name=ADMIN)
+    return {name: is_password_usable(password) for name, password in admins.values_list("name", "password")}
+
+
+def _keep_an_admin(leaving: Account, admins: Mapping[str, bool]) -> None:
+    others = {name: signs_in for name, signs_in in admins.items() if name != leaving.name}
+    if not others:
         raise Conflict(f'user "{leaving.name}" is the last admin; make another user an admin first')
+    if leaving.has_usable_password() and not any(others.values()):
+        raise Conflict(
+            f'user "{leaving.name}" is the only admin who can sign in; first give another admin a password, '
+            f'such as "{min(others)}", by resetting it'
+        )

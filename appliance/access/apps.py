@@ -3,6 +3,7 @@
 from typing import Any
 
 from django.apps import AppConfig
+from django.core.signals import request_finished, request_started
 from django.db.models.signals import post_migrate
 
 
@@ -10,9 +11,12 @@ class AccessConfig(AppConfig):
     name = "appliance.access"
 
     def ready(self) -> None:
-        from appliance.access import references, roles
+        from appliance.access import callers, references, roles
 
         post_migrate.connect(_install_roles, sender=self)
+        request_started.connect(callers.note_request)
+        request_finished.connect(callers.note_request)
+        references.provide("role", roles.names)
         references.register(roles.uses)
 
 

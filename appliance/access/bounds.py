@@ -73,8 +73,9 @@ def excess(role: Role, holder: Role) -> str:
         if permission not in holder.permissions:
             return f"the permission {permission}"
     for kind in ("profile", "secret", "image"):
-        for name in getattr(role, f"{kind}s"):
-            if not holder.may_use(kind, name):
+        held = set(getattr(holder, f"{kind}s"))
+        for name in () if EVERY in held else getattr(role, f"{kind}s"):
+            if name not in held and not holder.may_use(kind, name):
                 return f"every {kind}" if name == EVERY else f'{kind} "{name}"'
     for name, most in holder.limits.items():
         if name not in role.limits or role.limits[name] > most:

@@ -1,17 +1,17 @@
 """Who is asking, and the frame in which every service function runs."""
 
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from contextvars import ContextVar
 from dataclasses import dataclass
 from typing import Any, Concatenate, ParamSpec, TypeVar
 
-from django.db import transaction
-
+from appliance.access import trail_quota
 from appliance.access.models import Account, Role, Token
 from appliance.access.permissions import ADMIN, BUILT_IN_ROLES, PERMISSIONS
 from appliance.audit import chain
 from appliance.errors import Forbidden, Unauthenticated
+from appliance.store.transactions import write_lock
 
 SYSTEM = "system"
 
@@ -19,6 +19,7 @@ P = ParamSpec("P")
 T = TypeVar("T")
 
 _inside_service = ContextVar("inside_service", default=False)
+_request = ContextVar("request", default="")
 
 
 @dataclass
@@ -53,7 +54,13 @@ class Caller:
             raise Forbidden(self.account.barred or lack)
 
     def record(self, kind: str, **fields: Any) -> int:
-        return chain.record(kind, **{"actor": self.name, "token": self.token_id, "source": self.source, **fields})
+        return chain.append([self.event(kind, **fields)])[0]
+
+    def event(self, kind: str, **fields: Any) -> dict[str, Any]:
+        """An event of this caller, for `chain.append`. It counts against the account's share of the trail."""
+        if self.account.pk is not None:
+            trail_quota.charge(self.name, {"kind": kind, "detail": fields})
+        return {"kind": kind, "actor": self.name, "token": self.token_id, "source": self.source, **fields}
 
     def record_refusal(self, error: Forbidden, action: str) -> None:
         """Record a refusal once, however many frames it passes on its way out."""
@@ -81,9 +88,13 @@ class Caller:
             raise Unauthenticated("the token or its account is no longer valid")
 
 
+def note_request(environ: Mapping[str, Any] | None = None, **_: Any) -> None:
+    """Receives Django's signals for a request's start and end, so that a refusal can say what was asked for."""
+    _request.set(f"{environ['REQUEST_METHOD']} {environ['PATH_INFO'][:300]}" if environ else "")
+
+
 def guarded(function: Callable[Concatenate[Caller, P], T]) -> Callable[Concatenate[Caller, P], T]:
     """Record a Forbidden that `function` raises. It opens no transaction: use it for reads and for slow work."""
-    action = f"{function.__module__.rpartition('.')[2]}.{function.__name__.lstrip('_')}"
 
     @functools.wraps(function)
     def run(caller: Caller, /, *args: P.args, **kwargs: P.kwargs) -> T:
@@ -93,7 +104,7 @@ def guarded(function: Callable[Concatenate[Caller, P], T]) -> Callable[Concatena
             return function(caller, *args, **kwargs)
         except Forbidden as error:
             if outermost:  # Further in, the event would be rolled back with the rest.
-                caller.record_refusal(error, action)
+                caller.record_refusal(error, _request.get())
             raise
         finally:
             _inside_service.reset(mark)
@@ -102,11 +113,11 @@ def guarded(function: Callable[Concatenate[Caller, P], T]) -> Callable[Concatena
 
 
 def service(function: Callable[Concatenate[Caller, P], T]) -> Callable[Concatenate[Caller, P], T]:
-    """Run `function` in one transaction, and record a Forbidden after the rollback."""
+    """Run `function` under the write lock, and record a Forbidden after the rollback."""
 
     @functools.wraps(function)
     def atomically(caller: Caller, /, *args: P.args, **kwargs: P.kwargs) -> T:
-        with transaction.atomic():
+        with write_lock(savepoint=True):
             return function(caller, *args, **kwargs)
 
     return guarded(atomically)

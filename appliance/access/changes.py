@@ -1,12 +1,11 @@
-"""How every configuration object is found, written and removed: with its version checked and its event recorded."""
+"""What a change of the configuration is, and how an object is found, has its version checked, and is removed."""
 
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from typing import Any, TypeVar
 
 from django.db.models import QuerySet
-from django.utils import timezone
 
 from appliance import schemas
 from appliance.access import references
@@ -23,18 +22,28 @@ Result = TypeVar("Result")
 
 @dataclass(frozen=True)
 class Change:
-    """`before` is None for something new, and `after` for something deleted."""
+    """`before` is None for something new, and `after` for something deleted.
+
+    The `note` is a consequence, and is recorded. The `warnings` are advice for the caller alone.
+    """
 
     subject: str
     before: Any
     after: Any
     note: str = ""
+    warnings: tuple[Fault, ...] = ()
 
     @property
     def action(self) -> str:
         if self.before == self.after:
             return "unchanged"
         return "created" if self.before is None else "deleted" if self.after is None else "changed"
+
+    @property
+    def detail(self) -> dict[str, Any]:
+        """What its event says."""
+        detail = {"action": self.action, "before": self.before, "after": self.after}
+        return {**detail, "note": self.note} if self.note else detail
 
     def __bool__(self) -> bool:
         return self.before != self.after
@@ -47,16 +56,6 @@ def find(objects: QuerySet[Item], name: str, noun: str = "") -> Item:
     raise NotFound(references.missing(noun or objects.model.NOUN, name, objects.values_list("name", flat=True)))
 
 
-def existing(objects: QuerySet[Item], name: str, version: int | None) -> Item | None:
-    """The object that saving under `name` would replace, if any."""
-    schemas.validate(name, schemas.NAME, "name")
-    found = objects.filter(name=name).first() or objects.filter(name__iexact=name).first()
-    if found and found.name != name:
-        raise Conflict(f'"{name}" differs from the {found.noun} "{found.name}" only in case', field="name")
-    check_version(f'{found.noun if found else objects.model.NOUN} "{name}"', found.version if found else NEW, version)
-    return found
-
-
 def check_version(what: str, current: int, expected: int | None) -> None:
     if expected is None or expected == current:
         return
@@ -64,17 +63,6 @@ def check_version(what: str, current: int, expected: int | None) -> None:
         raise Conflict(f"{what} already exists", field="name")
     happened = "deleted" if current == NEW else "changed"
     raise Conflict(f"{what} was {happened} after you read it; read it again and redo your change", field="version")
-
-
-def write(caller: Caller, item: Configured, before: dict[str, Any] | None, note: str = "") -> Change:
-    """Save `item`, if it differs from `before`."""
-    change = Change(item.subject, before, item.document, note)
-    if change:
-        item.version += before is not None
-        item.updated_at = timezone.now()
-        item.save()
-        announce(caller, change)
-    return change
 
 
 def remove(caller: Caller, item: Configured, version: int | None = None) -> Change:
@@ -87,10 +75,7 @@ def remove(caller: Caller, item: Configured, version: int | None = None) -> Chan
 
 
 def announce(caller: Caller, change: Change) -> None:
-    detail = {"action": change.action, "before": change.before, "after": change.after}
-    caller.record(
-        "config.changed", subject=change.subject, detail={**detail, "note": change.note} if change.note else detail
-    )
+    caller.record("config.changed", subject=change.subject, detail=change.detail)
     generation.advance()
 
 
@@ -100,11 +85,14 @@ def within(field: str) -> Iterator[None]:
     try:
         yield
     except Problem as problem:
-        faults = [
-            replace(fault, field=field + fault.field if fault.field[:1] == "[" else schemas.place(field, fault.field))
-            for fault in problem.faults
-        ]
-        raise type(problem)(faults=faults) from None
+        raise type(problem)(faults=placed(field, problem.faults)) from None
+
+
+def placed(field: str, faults: Iterable[Fault]) -> list[Fault]:
+    return [
+        replace(fault, field=field + fault.field if fault.field[:1] == "[" else schemas.place(field, fault.field))
+        for fault in faults
+    ]
 
 
 def refuse(faults: list[Fault]) -> None:

@@ -10,10 +10,11 @@ from appliance.access.permissions import BUILT_IN_ROLES, EVERY
 
 
 class Configured(models.Model):
-    """Something that admins edit, and address by its name. `changes` writes it."""
+    """Something that admins edit, and address by its name. `plans` writes it."""
 
     NOUN = ""
-    FIELDS: tuple[str, ...] = ()
+    FIELDS: tuple[str, ...] = ()  # What admins edit.
+    ALSO_WRITTEN: tuple[str, ...] = ()  # What an edit can change beside those.
 
     name = models.CharField(max_length=64, unique=True)
     description = models.TextField(blank=True)
@@ -77,6 +78,7 @@ class Account(Configured, AbstractBaseUser):
     """A person, who signs in, or an agent, which has only tokens. The two share one set of names."""
 
     NOUN = "account"
+    FIELDS = ("role", "description", "is_active")
     USERNAME_FIELD = "name"
 
     kind = models.CharField(max_length=8, choices=Kind, default=Kind.USER)
@@ -131,3 +133,12 @@ class Token(models.Model):
         if self.revoked_at:
             return "revoked"
         return "expired" if self.expires_at and self.expires_at <= timezone.now() else "active"
+
+    @property
+    def refused(self) -> str:
+        """Why a token that is still active is refused for as long as its account is barred, or an empty string."""
+        return self.account.barred if self.state == "active" else ""
+
+    @property
+    def shown_state(self) -> str:
+        return "refused" if self.refused else self.state

@@ -18,7 +18,7 @@ def register(finder: Finder) -> None:
 
 
 def provide(kind: str, names: Callable[[], Iterable[str]]) -> None:
-    """Say where the names of all profiles, secrets or images come from."""
+    """Say where the names of all profiles, secrets, images or roles come from."""
     _catalogues[kind] = names
 
 

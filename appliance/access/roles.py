@@ -1,17 +1,21 @@
 """Creates, changes and deletes roles."""
 
 from collections.abc import Iterator
+from dataclasses import replace
+from itertools import islice
 from typing import Any
 
-from django.db.models import QuerySet
+from django.db.models import Q, QuerySet
 
 from appliance import schemas
-from appliance.access import bounds, changes, references
-from appliance.access.callers import Caller, guarded, service
+from appliance.access import bounds, changes, plans, references
+from appliance.access.callers import Caller, guarded
 from appliance.access.changes import Change
 from appliance.access.models import Account, Role
 from appliance.access.permissions import BUILT_IN_ROLES, EVERY, LIMITS, PERMISSIONS
+from appliance.access.plans import Plan
 from appliance.errors import Conflict, Fault
+from appliance.store.transactions import write_lock
 
 _KINDS = ("profile", "secret", "image")
 _MAY_BE_ZERO = ("queued", "paused_mib")
@@ -51,52 +55,69 @@ def visible(caller: Caller) -> QuerySet[Role]:
     return Role.objects.order_by("name")
 
 
+def names() -> list[str]:
+    return list(Role.objects.values_list("name", flat=True))
+
+
 def get(caller: Caller, name: str) -> Role:
     return changes.find(visible(caller), name)
 
 
-@service
+@guarded
 def save(caller: Caller, name: str, document: dict[str, Any], version: int | None = None) -> Change:
     caller.require("access.manage")
     schemas.validate(document, SCHEMA)
-    old = changes.existing(Role.objects.all(), name, version)
+    return plans.carry_out(caller, lambda plan: stage(plan, name, document, version))
+
+
+def stage(plan: Plan, name: str, document: dict[str, Any], version: int | None = None) -> Change:
+    """Add the saving of a role to `plan`. The document fits SCHEMA."""
+    old = plan.existing(Role, name, version)
     _refuse_built_in(name)
-    fields = {
-        "description": document.get("description", ""),
-        "permissions": [permission for permission in PERMISSIONS if permission in document.get("permissions", ())],
-        "profiles": sorted(set(document.get("profiles", ()))),
-        "secrets": sorted(set(document.get("secrets", ()))),
-        "images": sorted(set(document.get("images", ["base"]))),
-        "defaults": document.get("defaults", {}),
-        "limits": document.get("limits", {}),
-    }
-    role, before = old or Role(name=name), old.document if old else None
-    if fields != before:
+    role = Role(
+        name=name,
+        description=document.get("description", ""),
+        permissions=[permission for permission in PERMISSIONS if permission in document.get("permissions", ())],
+        profiles=sorted(set(document.get("profiles", ()))),
+        secrets=sorted(set(document.get("secrets", ()))),
+        images=sorted(set(document.get("images", ["base"]))),
+        defaults=document.get("defaults", {}),
+        limits=document.get("limits", {}),
+    )
+    if not old or role.document != old.document:
         if old:
-            bounds.require_holding(caller, old)
-        for field, value in fields.items():
-            setattr(role, field, value)
-        changes.refuse([*_unknown_names(document)] or [*_defaults_outside(role)])
-        bounds.require_holding(caller, role)
-    return changes.write(caller, role, before)
+            bounds.require_holding(plan.caller, old)
+        changes.refuse(_unknown_names(plan, document, ("profile", "secret")) or [*_defaults_outside(role)])
+        bounds.require_holding(plan.caller, role)
+    warnings = [
+        replace(fault, message=f"work cannot use this image until it is built or imported: {fault.message}")
+        for fault in _unknown_names(plan, document, ("image",))
+    ]
+    return plan.put(role, old, warnings=warnings)
 
 
-@service
+@guarded
 def delete(caller: Caller, name: str, version: int | None = None) -> Change:
     caller.require("access.manage")
-    role = changes.find(Role.objects.all(), name)
+    changes.find(Role.objects.all(), name)  # The search for a near name is too slow for the lock.
     _refuse_built_in(name)
-    bounds.require_holding(caller, role)
-    return changes.remove(caller, role, version)
+    with write_lock(savepoint=True):
+        role = changes.find(Role.objects.all(), name)
+        bounds.require_holding(caller, role)
+        return changes.remove(caller, role, version)
 
 
 def uses(kind: str, name: str) -> Iterator[str]:
     if kind == "role":
-        yield from (f'{account.kind} "{account.name}"' for account in Account.objects.filter(role__name=name))
+        members = Account.objects.filter(role__name=name).values_list("kind", "name")
+        yield from (f'{member_kind} "{member}"' for member_kind, member in members)
     elif kind in _KINDS:
-        for role in Role.objects.order_by("name"):
-            if name in getattr(role, f"{kind}s") or (kind, name) in _defaults(role).values():
-                yield f'role "{role.name}"'
+        # The database leaves out the roles whose JSON does not have the name at all.
+        mention = Q(**{f"{kind}s__icontains": f'"{name}"'}) | Q(defaults__icontains=f'"{name}"')
+        for pk in Role.objects.filter(mention).order_by("name").values_list("pk", flat=True):
+            for role in Role.objects.filter(pk=pk):
+                if name in getattr(role, f"{kind}s") or (kind, name) in _defaults(role).values():
+                    yield f'role "{role.name}"'
 
 
 def install_built_in() -> None:
@@ -117,16 +138,15 @@ def _defaults(role: Role) -> dict[str, tuple[str, str]]:
     }
 
 
-def _unknown_names(document: dict[str, Any]) -> Iterator[Fault]:
-    known = {kind: set(references.names(kind)) for kind in _KINDS}
-    known["image"].add("base")  # Configuration may be applied before the first image is installed.
-    named = {f"{kind}s[{n}]": (kind, name) for kind in _KINDS for n, name in enumerate(document.get(f"{kind}s", ()))}
+def _unknown_names(plan: Plan, document: dict[str, Any], kinds: tuple[str, ...]) -> list[Fault]:
+    named = {f"{kind}s[{n}]": (kind, name) for kind in kinds for n, name in enumerate(document.get(f"{kind}s", ()))}
     named |= _defaults(Role(defaults=document.get("defaults", {})))
-    unknown = [
-        (field, kind, name) for field, (kind, name) in named.items() if name != EVERY and name not in known[kind]
-    ]
-    for field, kind, name in unknown[: schemas.MOST_FAULTS]:
-        yield Fault(references.missing(kind, name, known[kind]), field)
+    unknown = (
+        Fault(references.missing(kind, name, plan.names(kind)), field)
+        for field, (kind, name) in named.items()
+        if kind in kinds and name != EVERY and not plan.has(kind, name)
+    )
+    return list(islice(unknown, schemas.MOST_FAULTS))
 
 
 def _defaults_outside(role: Role) -> Iterator[Fault]:

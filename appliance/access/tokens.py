@@ -23,19 +23,25 @@ SCHEMA = schemas.record(
 )
 
 
-@service
+@guarded
 def create(caller: Caller, name: str, label: str = "", expires_in: int | None = None) -> tuple[Token, str]:
     """A new token for the account `name`, and its text, which cannot be had again."""
-    own = name == caller.name
-    if not own or caller.account.is_agent:  # An agent that could renew its own token could outlive its revocation.
+    # An agent that could renew its own token could outlive its revocation.
+    if name != caller.name or caller.account.is_agent:
         caller.require("access.manage")
     schemas.validate({"account": name, "label": label, "expires_in": expires_in}, SCHEMA)
+    changes.find(Account.objects.all(), name, "agent or user")  # The search for a near name is too slow for the lock.
+    return _create(caller, name, label, expires_in)
+
+
+@service
+def _create(caller: Caller, name: str, label: str, expires_in: int | None) -> tuple[Token, str]:
     account = changes.find(Account.objects.all(), name, "agent or user")
     bounds.require_holding(caller, account.role, "account")
 
     expires_at = timezone.now() + timedelta(seconds=expires_in) if expires_in else None
     ends = Token.objects.filter(id=caller.token_id).values_list("expires_at", flat=True).first()
-    if own and ends and (not expires_at or expires_at > ends):
+    if name == caller.name and ends and (not expires_at or expires_at > ends):
         message = f"your token expires at {ends:%Y-%m-%d %H:%M} UTC, and cannot make you one that lasts longer"
         raise Forbidden(message, field="expires_in")
 

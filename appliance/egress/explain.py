@@ -1,6 +1,7 @@
 """Says what the gateway would decide, and what a role can reach, without sending or resolving anything."""
 
 from collections.abc import Iterable
+from itertools import islice
 from typing import Any
 
 from appliance import policy
@@ -49,7 +50,7 @@ def explain(
 
     request = policy.request_from_url(url, method)
     decision = policy.decide(effective.compiled, request, site(), bindings)
-    notes = []
+    notes = list(policy.url_notes(url, method))
     if decision.allowed and not decision.addresses:
         notes.append("the name was not resolved; the gateway also checks the address that it resolves to")
     if decision.allowed and request.scheme == "tcp":
@@ -71,20 +72,28 @@ def explain(
     }
 
 
-def reach(role: Role) -> dict[str, Any]:
-    """Each profile that `role` may use, with its includes united, and where each of its secrets may be sent."""
-    usable = [grants.profile(name) for name in grants.profile_names() if role.may_use("profile", name)]
+def reach(role: Role, most: int | None = None) -> dict[str, Any]:
+    """Each profile that `role` may use, with its includes united, and where each of its secrets may be sent.
+
+    With `most`, only that many profiles and rules of a list are given, and `more` says how many are left out.
+    """
+    names, catalog = [name for name in grants.profile_names() if role.may_use("profile", name)], grants.Catalog()
+
+    def summary(effective: grants.Effective) -> dict[str, Any]:
+        lists = {"allow": effective.compiled.allow, "deny": effective.compiled.deny}
+        shown: dict[str, Any] = {field: [rule.text for rule in islice(rules, most)] for field, rules in lists.items()}
+        if most is not None:
+            shown["more"] = {field: len(rules) - len(shown[field]) for field, rules in lists.items()}
+        return {
+            "name": effective.name,
+            **shown,
+            "mirror_secrets": effective.mirror_secrets,
+            "stop_after_denials": effective.stop_after_denials,
+        }
+
     return {
-        "profiles": [
-            {
-                "name": effective.name,
-                "allow": [rule.text for rule in effective.compiled.allow],
-                "deny": [rule.text for rule in effective.compiled.deny],
-                "mirror_secrets": effective.mirror_secrets,
-                "stop_after_denials": effective.stop_after_denials,
-            }
-            for effective in usable
-        ],
+        **({} if most is None else {"more": len(names[most:])}),
+        "profiles": [summary(catalog.profile(name)) for name in names[:most]],
         "secrets": [
             {"name": secret.name, "send_to": secret.send_to, "env": secret.env, "has_value": secret.has_value}
             for secret in Secret.objects.order_by("name")

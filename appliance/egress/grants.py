@@ -1,19 +1,24 @@
 """What a sandbox gets for a profile's name and some secrets' names. Nothing here checks a role."""
 
+import json
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
-from functools import lru_cache
+from functools import cached_property
 from typing import Any
+from weakref import WeakValueDictionary
+
+from django.db.models import TextField
+from django.db.models.functions import Cast
 
 from appliance import environment, policy
 from appliance.access import references
 from appliance.egress import mirrors
 from appliance.egress.models import BUILT_IN_PROFILES, Profile, Secret
 from appliance.errors import Fault, Invalid
+from appliance.policy.profiles import unite
 from appliance.store.models import Setting
 
 LISTS = ("allow", "deny", "mute", "networks")
-Lists = tuple[tuple[str, ...], ...]
 
 
 @dataclass(frozen=True)
@@ -29,20 +34,77 @@ class Effective:
     included: list[str]  # Directly or not.
 
 
+class Catalog:
+    """The profiles of one moment, for asking about many: each row is read once, however many others include it.
+
+    `drafts` stand in for the saved profiles of their names, and `draft_mirrors` for the saved mirrors.
+    """
+
+    def __init__(
+        self, drafts: Mapping[str, Profile] | None = None, draft_mirrors: mirrors.Mirrors | None = None
+    ) -> None:
+        self._parts = dict(drafts or {})
+        self._draft_mirrors = draft_mirrors
+        self._effective: dict[str, Effective] = {}
+
+    def profile(self, name: str) -> Effective:
+        """The profile, ready for decisions. Raises Invalid if there is none of that name."""
+        if name not in self._effective:
+            parts, compiled = self._closure(name), self.compiled(name)
+            compiled.build_index()
+            used = self._mirrors if "registries" in parts else {}
+            self._effective[name] = Effective(
+                name=name,
+                compiled=compiled,
+                stop_after_denials=parts[name].stop_after_denials,
+                env=mirrors.guest_env(used) | parts[name].env,
+                files=mirrors.guest_files(used),
+                mirror_secrets=mirrors.secret_names(used),
+                included=list(parts)[1:],
+            )
+        return self._effective[name]
+
+    def compiled(self, name: str) -> policy.Profile:
+        """Its rules with those that it includes. Raises Invalid if they cannot go together."""
+        parts = [part.compiled for part in self._closure(name).values()]
+        # While a union is in use, the same one is handed out, so that the gateway sees at once that nothing changed.
+        key = tuple(map(id, parts))
+        if (united := _unions.get(key)) is None:
+            united = _unions[key] = unite(parts)
+        return united
+
+    @cached_property
+    def _mirrors(self) -> mirrors.Mirrors:
+        return mirrors.configured() if self._draft_mirrors is None else self._draft_mirrors
+
+    def _closure(self, name: str) -> dict[str, Profile]:
+        parts: dict[str, Profile] = {}
+        wanted = [name]
+        for next_name in wanted:
+            if next_name not in parts:
+                if next_name not in self._parts:
+                    self._parts[next_name] = self._read(next_name)
+                parts[next_name] = self._parts[next_name]
+                wanted += parts[next_name].include
+        return parts
+
+    def _read(self, name: str) -> Profile:
+        if name in BUILT_IN_PROFILES:
+            part = _built_in(name, self._mirrors if name == "registries" else {})
+            part.compiled = _compiled(name, tuple(json.dumps(getattr(part, field)) for field in LISTS))
+            return part
+        row = Profile.objects.filter(name=name).values_list("include", "stop_after_denials", "env", *_AS_TEXT).first()
+        if row is None:
+            known = {*profile_names(), *self._parts}
+            raise Invalid(references.missing("profile", name, known), field="profile")
+        part = Profile(name=name, include=row[0], stop_after_denials=row[1], env=row[2])
+        part.compiled = _compiled(name, row[3:])
+        return part
+
+
 def profile(name: str, drafts: Mapping[str, Profile] | None = None) -> Effective:
     """Raises Invalid if there is no such profile. `drafts` stand in for the saved profiles of their names."""
-    parts = _closure(name, drafts or {})
-    used = mirrors.configured() if "registries" in parts else {}
-    lists = tuple(tuple(entry for part in parts.values() for entry in getattr(part, field)) for field in LISTS)
-    return Effective(
-        name=name,
-        compiled=_compiled(name, lists, saved=not drafts),
-        stop_after_denials=parts[name].stop_after_denials,
-        env=mirrors.guest_env(used) | parts[name].env,
-        files=mirrors.guest_files(used),
-        mirror_secrets=mirrors.secret_names(used),
-        included=list(parts)[1:],
-    )
+    return Catalog(drafts).profile(name)
 
 
 def secrets(effective: Effective, names: Iterable[str]) -> list[Secret]:
@@ -110,36 +172,29 @@ def stored(name: str) -> Profile | None:
     """A profile without its includes. A built-in one is made up on the spot."""
     if name not in BUILT_IN_PROFILES:
         return Profile.objects.filter(name=name).first()
-    allow = mirrors.rules(mirrors.configured()) if name == "registries" else []
-    return Profile(
-        name=name, description=BUILT_IN_PROFILES[name], allow=["https://*", "http://*"] if name == "public" else allow
-    )
+    return _built_in(name, mirrors.configured() if name == "registries" else {})
 
 
-def _closure(name: str, drafts: Mapping[str, Profile]) -> dict[str, Profile]:
-    parts: dict[str, Profile] = {}
-    wanted = [name]
-    for next_name in wanted:
-        if next_name not in parts:
-            part = drafts.get(next_name) or stored(next_name)
-            if part is None:
-                raise Invalid(references.missing("profile", next_name, [*profile_names(), *drafts]), field="profile")
-            parts[next_name] = part
-            wanted += part.include
-    return parts
+def _built_in(name: str, used: mirrors.Mirrors) -> Profile:
+    allow = ["https://*", "http://*"] if name == "public" else mirrors.rules(used)
+    return Profile(name=name, description=BUILT_IN_PROFILES[name], allow=allow)
 
 
-# Both are looked up by content, so neither can go stale, not even after a transaction that rolled back.
-_latest: dict[str, tuple[Lists, policy.Profile]] = {}
-_compile = lru_cache(maxsize=4)(policy.compile_profile)
+_AS_TEXT = [Cast(field, TextField()) for field in LISTS]
+# Looked up by content, so it cannot go stale, not even after a transaction that rolled back.
+_latest: dict[str, tuple[tuple[str, ...], policy.Profile]] = {}
+# By the ids of its parts, which a union keeps alive.
+_unions: WeakValueDictionary[tuple[int, ...], policy.Profile] = WeakValueDictionary()
 
 
-def _compiled(name: str, lists: Lists, saved: bool) -> policy.Profile:
-    """A large profile takes megabytes, so only each one's current form is kept, and the last few drafts."""
+def _compiled(name: str, lists: tuple[str, ...]) -> policy.Profile:
+    """A saved profile's own lists, given as JSON. A large one takes megabytes, so only its current form is kept."""
     known = _latest.get(name)
     if known and known[0] == lists:
         return known[1]
-    compiled = _compile(*lists)
-    if saved:
-        _latest[name] = (lists, compiled)
+    compiled = policy.compile_profile(*map(json.loads, lists))
+    _latest[name] = (lists, compiled)
+    if not known and len(_latest) > Profile.objects.count() + len(BUILT_IN_PROFILES):
+        for deleted in set(_latest) - set(profile_names()):
+            _latest.pop(deleted, None)
     return compiled

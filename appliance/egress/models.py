@@ -1,7 +1,10 @@
 """Profiles and secrets. Hosts, trusted CAs, mirrors and the lockdown are single values in `store.Setting`."""
 
+from functools import cached_property
+
 from django.db import models
 
+from appliance import policy
 from appliance.access.models import Configured
 
 
@@ -23,6 +26,11 @@ class Profile(Configured):
     def built_in(self) -> bool:
         return self.name in BUILT_IN_PROFILES
 
+    @cached_property
+    def compiled(self) -> policy.Profile:
+        """Its own lists, without those that it includes. Raises Invalid."""
+        return policy.compile_profile(self.allow, self.deny, self.mute, self.networks)
+
 
 BUILT_IN_PROFILES = {
     "none": "No egress",
@@ -34,6 +42,7 @@ BUILT_IN_PROFILES = {
 class Secret(Configured):
     NOUN = "secret"
     FIELDS = ("description", "auth", "send_to", "env")
+    ALSO_WRITTEN = ("sealed", "value_set_at", "value_set_by")
 
     auth = models.CharField(max_length=300, default="bearer")
     send_to = models.JSONField(default=list)

@@ -1,21 +1,28 @@
 """Declares secrets, and seals their values to the gateway's key. Nothing here can read a value back."""
 
+import re
 from collections.abc import Iterator
+from copy import copy
+from dataclasses import replace
+from functools import cache
 from typing import Any
 
 from django.conf import settings
+from django.contrib.auth.password_validation import CommonPasswordValidator
 from django.db.models import QuerySet
 from django.utils import timezone
 
 from appliance import policy, schemas
-from appliance.access import changes
-from appliance.access.callers import Caller, guarded, service
+from appliance.access import changes, plans
+from appliance.access.callers import Caller, guarded
 from appliance.access.changes import Change
+from appliance.access.plans import Plan
 from appliance.egress import mirrors, profiles
 from appliance.egress.models import Secret
-from appliance.errors import Fault, Unavailable, parse_each
+from appliance.errors import Fault, Invalid, Unavailable, parse_each
 from appliance.gateway import sealing
 from appliance.store import generation
+from appliance.store.transactions import write_lock
 
 SCHEMA = schemas.record(
     {
@@ -36,6 +43,9 @@ SCHEMA = schemas.record(
 )
 VALUE = {"type": "string", "writeOnly": True}
 
+_SHORT = 8
+_WORDS = re.compile(r"[A-Z]?[a-z]{1,14}|[A-Z]{1,14}|[a-z]{2,10}[ _.-][a-z]{2,10}|[0-9]{1,11}")
+
 
 @guarded
 def visible(caller: Caller) -> QuerySet[Secret]:
@@ -47,55 +57,112 @@ def get(caller: Caller, name: str) -> Secret:
     return changes.find(visible(caller), name)
 
 
-@service
+@guarded
 def save(
-    caller: Caller, name: str, document: dict[str, Any], version: int | None = None, value: str | None = None
+    caller: Caller,
+    name: str,
+    document: dict[str, Any],
+    version: int | None = None,
+    value: str | None = None,
+    *,
+    keep_value: bool = False,
 ) -> Change:
-    """Declare a secret, and set its value if one is given. Another `auth` or `send_to` voids the value that it had."""
+    """Declare a secret, and set its value if one is given.
+
+    Another `auth` or `send_to` voids the value that it had. With `keep_value`, that is refused instead.
+    """
     caller.require("secrets.manage")
     schemas.validate(document, SCHEMA)
+
+    def work(plan: Plan) -> Change:
+        change = stage(plan, name, document, version, replaces_value=value is not None)
+        if change.note and keep_value:
+            raise Invalid("enter the value again: it is sealed together with where and how it is sent", field="value")
+        if value is not None:
+            sealed = _seal(name, change.after, value)
+            plan.then(lambda: _store_value(caller, name, sealed))
+        return change
+
+    change = plans.carry_out(caller, work)
+    return change if value is None else replace(change, warnings=change.warnings + value_warnings(value))
+
+
+def stage(
+    plan: Plan, name: str, document: dict[str, Any], version: int | None = None, replaces_value: bool = False
+) -> Change:
+    """Add the declaring of a secret to `plan`. The document fits SCHEMA."""
     binding = _binding(name, document)
-    old = changes.existing(Secret.objects.all(), name, version)
-    secret, before = old or Secret(name=name), old.document if old else None
+    old = plan.existing(Secret, name, version)
+    secret = copy(old) if old else Secret(name=name)
     auth, send_to = str(binding.auth), [rule.text for rule in binding.send_to]
 
     note = ""
     if secret.has_value and sealing.terms(name, auth, send_to) != sealing.terms(name, secret.auth, secret.send_to):
         secret.sealed, secret.value_set_at, secret.value_set_by = b"", None, ""
-        if value is None:
+        if not replaces_value:
             note = f"its value is void, as auth or send_to changed; enter it again with `fumehood secret set {name}`"
     secret.auth, secret.send_to = auth, send_to
     secret.description, secret.env = document.get("description", ""), document.get("env", "")
-    change = changes.write(caller, secret, before, note)
-    if value is not None:
-        set_value(caller, name, value)
-    return change
+    return plan.put(secret, old, note, profiles.rule_warnings({"send_to": send_to}))
 
 
-@service
+@guarded
 def set_value(caller: Caller, name: str, value: str | bytes, version: int | None = None) -> Secret:
     caller.require("secrets.manage")
-    secret = get(caller, name)
-    changes.check_version(f'secret "{name}"', secret.version, version)
+    get(caller, name)
+
+    def work(plan: Plan) -> None:
+        secret = plan.existing(Secret, name, version) or get(caller, name)
+        sealed = _seal(name, secret.document, value)
+        plan.then(lambda: _store_value(caller, name, sealed))
+
+    plans.carry_out(caller, work)
+    return get(caller, name)
+
+
+def value_warnings(value: str | bytes) -> tuple[Fault, ...]:
+    """A value is masked wherever it appears in a reply, so one that can appear by chance corrupts downloads."""
+    text = value.decode(errors="replace") if isinstance(value, bytes) else value
+    if len(text) >= _SHORT and not _WORDS.fullmatch(text) and text.lower() not in _common_passwords():
+        return ()
+    message = (
+        "this value is short or a common word. The gateway masks it wherever it appears in a reply from the secret's "
+        "hosts, which corrupts any download that has the same text; a long random value avoids that"
+    )
+    return (Fault(message),)
+
+
+@cache
+def _common_passwords() -> set[str]:
+    return CommonPasswordValidator().passwords
+
+
+def _seal(name: str, document: dict[str, Any], value: str | bytes) -> bytes:
     try:
         public_key = settings.LAYOUT.seal_public_key.read_bytes()
     except OSError as error:
         raise Unavailable(f"the gateway's public key cannot be read ({error.strerror}); has the gateway run?") from None
+    return sealing.seal(public_key, name, document["auth"], document["send_to"], value)
+
+
+def _store_value(caller: Caller, name: str, sealed: bytes) -> None:
+    secret = Secret.objects.get(name=name)
     action = "rotated" if secret.has_value else "set"
-    secret.sealed = sealing.seal(public_key, name, secret.auth, secret.send_to, value)
+    secret.sealed = sealed
     secret.value_set_at = secret.updated_at = timezone.now()
     secret.value_set_by = caller.name
     secret.version += 1
     secret.save()
     caller.record("secret.set", subject=secret.subject, detail={"action": action})
     generation.advance()
-    return secret
 
 
-@service
+@guarded
 def delete(caller: Caller, name: str, version: int | None = None) -> Change:
     caller.require("secrets.manage")
-    return changes.remove(caller, get(caller, name), version)
+    get(caller, name)  # The search for a near name is too slow for the lock.
+    with write_lock(savepoint=True):
+        return changes.remove(caller, get(caller, name), version)
 
 
 def uses(kind: str, name: str) -> Iterator[str]:
@@ -108,5 +175,9 @@ def uses(kind: str, name: str) -> Iterator[str]:
 def _binding(name: str, document: dict[str, Any]) -> policy.Binding:
     faults: list[Fault] = []
     parse_each(lambda text: profiles.rule_text(text, "send_to"), document["send_to"], "send_to", faults)
+    scheme, _, header = document.get("auth", "").partition(":")
+    if scheme.strip().lower() == "bearer" and header.strip():  # Not quoted, as it may be the value.
+        message = "a bearer token always goes in Authorization, and takes no name; for another header, use header:NAME"
+        faults.append(Fault(message, "auth"))
     changes.refuse(faults)
     return policy.bind(name, document.get("auth", "bearer"), document["send_to"])

@@ -65,7 +65,7 @@ class _Reading(NamedTuple):
 
 
 _ANY_SITE = Site()
-_NARROWED = "the network options that this sandbox was created with exclude it"
+NARROWED = "the network options that this sandbox was created with exclude it"
 
 
 def decide(
@@ -131,10 +131,10 @@ def _decide(
             allow = other.allow
     if deny:
         return refusal(Reason.DENIED_BY_RULE, f'the rule "{deny}" denies it', deny)
+    if narrowing and not narrowing.permits_name(host):
+        return refusal(Reason.NOT_ALLOWED, NARROWED)
     if not allow:
         return refusal(Reason.NOT_ALLOWED, "no rule allows it")
-    if narrowing and not narrowing.permits_name(host):
-        return refusal(Reason.NOT_ALLOWED, _NARROWED)
 
     if host in site.hosts:
         addresses = (site.hosts[host],)
@@ -223,7 +223,7 @@ def _check_address(
                 if deny := _loose_match(profile.deny, request, meaning, reading):
                     return refusal(Reason.DENIED_BY_RULE, "a rule denies its address", deny)
     if narrowing and not narrowing.permits_address(request.host, address):
-        return refusal(Reason.NOT_ALLOWED, _NARROWED)
+        return refusal(Reason.NOT_ALLOWED, NARROWED)
     kind = classify(address, site.own_networks)
     if kind is Kind.NEVER:
         why = "its address is link-local, multicast or unspecified, which no rule can allow"

@@ -1,6 +1,7 @@
 """Finds the rule that matches a request, in a time that does not depend on how many rules there are."""
 
 from collections.abc import Iterable, Iterator, Sequence
+from functools import cached_property
 
 from appliance.policy import paths
 from appliance.policy.hosts import is_address, patterns
@@ -33,21 +34,29 @@ class PathTable:
                     return by_method[""]
         return None
 
+    def then(self, later: "PathTable") -> "PathTable":
+        """A table with the rules of both. It shares their entries, and where both have one, this table's is first."""
+        both = PathTable()
+        both.depth, both._rules = max(self.depth, later.depth), later._rules | self._rules
+        for path in self._rules.keys() & later._rules.keys():
+            both._rules[path] = later._rules[path] | self._rules[path]
+        return both
+
+
+Tables = dict[tuple[str, str, int | None], PathTable]
+
 
 class RuleSet:
-    """A list of rules without repeats. With `folded`, its paths are kept as `paths.fold` gives them."""
+    """A list of rules without repeats. With `folded`, its paths are kept as `paths.fold` gives them.
+
+    The index takes most of the memory, so it is built by the first lookup, or by `build_index`.
+    """
 
     def __init__(self, rules: Iterable[Rule] = (), folded: bool = False) -> None:
         self._rules = tuple({rule.text: rule for rule in rules}.values())
+        self._folded = folded
         self.has_addresses = any(is_address(rule.host) for rule in self._rules)
-        self._tables: dict[tuple[str, str, int | None], PathTable] = {}
         self._recent: dict[tuple[str, str, int], tuple[PathTable, ...]] = {}
-        for rule in self._rules:
-            # A rule with a method or a path says nothing about a tunnel.
-            every = ["https", "http"] if rule.methods or rule.path else ["https", "http", "tcp"]
-            for scheme in [rule.scheme] if rule.scheme else every:
-                table = self._tables.setdefault((scheme, rule.host, rule.port), PathTable())
-                table.add(rule, paths.fold(rule.path) if folded else rule.path)
 
     def __iter__(self) -> Iterator[Rule]:
         return iter(self._rules)
@@ -56,21 +65,78 @@ class RuleSet:
         return len(self._rules)
 
     def __eq__(self, other: object) -> bool:
-        return isinstance(other, RuleSet) and self._rules == other._rules
+        return self is other or (isinstance(other, RuleSet) and tuple(self) == tuple(other))
 
     def __hash__(self) -> int:
-        return hash(self._rules)
+        return hash(tuple(self))
+
+    def build_index(self) -> None:
+        _ = self._index
 
     def at(self, scheme: str, host: str, port: int) -> tuple[PathTable, ...]:
         """The tables that cover a destination, the narrowest host pattern first."""
         tables = self._recent.get((scheme, host, port))
         if tables is None:
-            keys = [(scheme, pattern, number) for pattern in patterns(host) for number in (port, None)]
-            tables = tuple(self._tables[key] for key in keys if key in self._tables)
+            own, shared = self._index
+            found = []
+            for pattern in patterns(host):
+                for key in ((scheme, pattern, port), (scheme, pattern, None)):
+                    if table := own.get(key) or shared.get(key):
+                        found.append(table)
             if len(self._recent) >= _REMEMBERED:
                 self._recent.clear()
-            self._recent[scheme, host, port] = tables
+            tables = self._recent[scheme, host, port] = tuple(found)
         return tables
+
+    @cached_property
+    def _index(self) -> tuple[Tables, Tables]:
+        """Its own tables, and those of another set, which count where it has none."""
+        tables: Tables = {}
+        for rule in self._rules:
+            # A rule with a method or a path says nothing about a tunnel.
+            every = ["https", "http"] if rule.methods or rule.path else ["https", "http", "tcp"]
+            for scheme in [rule.scheme] if rule.scheme else every:
+                table = tables.setdefault((scheme, rule.host, rule.port), PathTable())
+                table.add(rule, paths.fold(rule.path) if self._folded else rule.path)
+        return tables, {}
+
+
+class _Union(RuleSet):
+    """Several sets as one. It copies no rule, and uses the index of the largest set in place."""
+
+    def __init__(self, members: Sequence[RuleSet]) -> None:
+        super().__init__()
+        self._members = members
+        self.has_addresses = any(member.has_addresses for member in members)
+
+    def __iter__(self) -> Iterator[Rule]:
+        return iter({rule.text: rule for member in self._members for rule in member}.values())
+
+    def __len__(self) -> int:
+        return len({rule.text for member in self._members for rule in member})
+
+    @cached_property
+    def _index(self) -> tuple[Tables, Tables]:
+        layers = [tables for member in self._members for tables in member._index]
+        largest = max(range(len(layers)), key=lambda position: len(layers[position]))
+        before, shared, after = _merged(layers[:largest]), layers[largest], _merged(layers[largest + 1 :])
+        overlap = {key: shared[key] for key in (*before, *after) if key in shared}
+        return _merged([before, overlap, after]), shared
+
+
+def union(sets: Iterable[RuleSet]) -> RuleSet:
+    """A set that matches as one list of all their rules, in this order, would."""
+    members = [one for one in sets if one]
+    return members[0] if len(members) == 1 else _Union(members) if members else RuleSet()
+
+
+def _merged(layers: Iterable[Tables]) -> Tables:
+    merged: Tables = {}
+    for layer in layers:
+        both = {key: merged[key].then(layer[key]) for key in merged.keys() & layer.keys()}
+        merged.update(layer)
+        merged.update(both)
+    return merged
 
 
 def first_match(tables: Iterable[PathTable], methods: Sequence[str], path: paths.Segments) -> Rule | None:

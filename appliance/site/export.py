@@ -9,6 +9,7 @@ from appliance.access.models import Account, Kind, Role
 from appliance.access.permissions import BUILT_IN_ROLES
 from appliance.egress.models import Profile, Secret
 from appliance.site import sections, writer
+from appliance.store.transactions import snapshot
 
 _HEAD = "# Written by `fumehood export`. It has no secret values, passwords, tokens or images.\n"
 
@@ -27,12 +28,13 @@ def objects() -> dict[str, QuerySet[Any]]:
 @guarded
 def export(caller: Caller) -> str:
     caller.require("config.view")
-    document = {
-        "version": 1,
-        **{name: dict(sorted(sections.read(name).items())) for name in sections.SECTIONS},
-        **{
-            name: {item.name: writer.brief(item.document) for item in items.order_by("name")}
-            for name, items in objects().items()
-        },
-    }
+    with snapshot():
+        document = {
+            "version": 1,
+            **{name: dict(sorted(sections.read(name).items())) for name in sections.SECTIONS},
+            **{
+                name: {item.name: writer.brief(item.document) for item in items.order_by("name")}
+                for name, items in objects().items()
+            },
+        }
     return _HEAD + "\n".join(writer.dump({name: part}) for name, part in document.items() if part)

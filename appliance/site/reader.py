@@ -7,6 +7,7 @@ The schema, not YAML, says what type a scalar has. So `"4"` is a number where on
 import json
 import re
 import unicodedata
+from collections.abc import Iterable
 from dataclasses import dataclass, replace
 from typing import Any, NoReturn
 
@@ -33,14 +34,17 @@ class Source:
     lines: dict[str, int]
 
     def locate(self, problem: Problem) -> Problem:
-        """`problem` with each fault at the line of its field, or else of the nearest field around it."""
-        faults = []
-        for fault in problem.faults:
+        return type(problem)(faults=self.with_lines(problem.faults))
+
+    def with_lines(self, faults: Iterable[Fault]) -> list[Fault]:
+        """The faults in the file's order, each at the line of its field, or else of the nearest field around it."""
+        located = []
+        for fault in faults:
             field = fault.field
             while field and field not in self.lines:
                 field = field[: max(field.rfind("."), field.rfind("["), 0)]
-            faults.append(replace(fault, line=fault.line or self.lines.get(field)))
-        return type(problem)(faults=sorted(faults, key=lambda fault: fault.line or 0))
+            located.append(replace(fault, line=fault.line or (self.lines.get(field) if fault.field else None)))
+        return sorted(located, key=lambda fault: fault.line or 0)
 
 
 def read(data: bytes, schema: schemas.Schema) -> Source:

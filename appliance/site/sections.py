@@ -1,6 +1,7 @@
 """The parts of the configuration that are one value each: hosts, trusted CAs, mirrors, retention, SIEM and sign-in."""
 
 import json
+import re
 import zlib
 from collections.abc import Callable
 from dataclasses import dataclass, field
@@ -10,11 +11,12 @@ from cryptography import x509
 from cryptography.hazmat.primitives.serialization import Encoding
 
 from appliance import policy, schemas
-from appliance.access import changes, references
-from appliance.access.callers import Caller, guarded, service
+from appliance.access import changes, plans, references
+from appliance.access.callers import Caller, guarded
 from appliance.access.changes import Change
+from appliance.access.plans import Plan
 from appliance.audit import forwarding, retention
-from appliance.egress import grants, mirrors, profiles
+from appliance.egress import includes, mirrors
 from appliance.errors import Fault, Forbidden, Invalid, NotFound
 from appliance.policy.hosts import is_address
 from appliance.sandboxes import outputs
@@ -35,7 +37,8 @@ def _hosts(given: Value) -> Value:
     hosts: Value = {}
 
     def add(name: str, address: str) -> None:
-        if "*" in name or is_address(host := policy.normalise_host(name)):
+        # Where a name and its address are typed on one line, the name may come with the colon between them.
+        if "*" in name or is_address(host := policy.normalise_host(re.sub("(?<!:):$", "", name))):
             raise Invalid("an entry is one exact name and then its address, like `llm.corp.example: 10.20.0.5`")
         if host in hosts:
             raise Invalid(f'duplicate key; another entry also means "{host}"')
@@ -59,18 +62,6 @@ def _trusted_cas(given: Value) -> Value:
     return dict(zip(given, changes.each(given, lambda _, text: _certificates(text)), strict=True))
 
 
-def _mirrors(given: Value) -> Value:
-    known = grants.secret_names()
-    changes.refuse(
-        [
-            Fault(references.missing("secret", mirror["secret"], known), f"{tool}.secret")
-            for tool, mirror in given.items()
-            if "secret" in mirror and mirror["secret"] not in known
-        ]
-    )
-    return mirrors.normalised(given)
-
-
 def _siem(given: Value) -> Value:
     siem = dict(given)
     for name, normalise in (("host", policy.normalise_host), ("ca", _certificates)):
@@ -85,7 +76,7 @@ _DAYS = schemas.integer(1, 36_500)
 SECTIONS = {
     "hosts": Section(schemas.mapping({"type": "string", "maxLength": 254}, schemas.STRING), _hosts),
     "trusted_cas": Section(schemas.mapping(schemas.NAME, {"type": "string", "maxLength": 2**18}, 100), _trusted_cas),
-    "mirrors": Section(mirrors.SCHEMA, _mirrors),
+    "mirrors": Section(mirrors.SCHEMA, mirrors.normalised),
     "retention": Section(
         schemas.record({"output_days": _DAYS, "audit_days": _DAYS}),
         defaults={"output_days": outputs.DEFAULT_DAYS, "audit_days": retention.DEFAULT_DAYS},
@@ -103,6 +94,15 @@ def read(name: str) -> Value:
     return SECTIONS[name].defaults | Setting.read(name, {})
 
 
+def omitted(name: str, given: Value) -> list[str]:
+    """The entries, other than defaults, that stay when a site file gives only `given` for this section."""
+    section = SECTIONS[name]
+    if given and not section.by_entry:
+        return []
+    present = {key for key, value in read(name).items() if value != section.defaults.get(key)}
+    return sorted(present - section.normalise(given).keys())
+
+
 def version_of(value: Value) -> int:
     """A section's version follows from its content."""
     return zlib.crc32(json.dumps(value, sort_keys=True).encode()) + 1
@@ -116,32 +116,49 @@ def get(caller: Caller, name: str) -> Value:
     return read(name)
 
 
-@service
-def save(caller: Caller, name: str, value: Value, version: int | None = None, *, merge: bool = False) -> Change:
-    """Replace a section or, with `merge`, keep what `value` omits."""
+@guarded
+def save(caller: Caller, name: str, value: Value, version: int | None = None) -> Change:
+    """Replace a section."""
     caller.require("site.manage")
-    before, section = get(caller, name), SECTIONS[name]
-    schemas.validate(value, section.schema)
+    get(caller, name)
+    schemas.validate(value, SECTIONS[name].schema)
+    return plans.carry_out(caller, lambda plan: stage(plan, name, value, version))
+
+
+def stage(plan: Plan, name: str, value: Value, version: int | None = None, *, merge: bool = False) -> Change:
+    """Add the replacing of a section to `plan` or, with `merge`, keep what `value` omits. It fits the schema."""
+    section = SECTIONS[name]
+    before = section.defaults | plan.setting(name)
     changes.check_version(f'the section "{name}"', version_of(before), version)
     kept = before if merge and (section.by_entry or not value) else section.defaults
+    if name == "mirrors":
+        _check_secrets(plan, value)
     after = kept | section.normalise(value)
     schemas.validate(after, section.schema)
 
     note = ""
     if name == "retention" and after["audit_days"] < retention.floor_days():
         note = f"this host keeps events for at least {retention.floor_days()} days (FUMEHOOD_AUDIT_MIN_DAYS)"
-    if change := Change(f"site:{name}", before, after, note):
-        Setting.write(name, after)
-        if name == "mirrors":
-            _check_mirrors(caller, before, after)
-        changes.announce(caller, change)
+    change = plan.put_setting(name, Change(f"site:{name}", before, after, note))
+    if change and name == "mirrors":
+        _check_granted(plan.caller, before, after)
+        includes.check_mirrors_in(plan)
     return change
 
 
-def _check_mirrors(caller: Caller, before: Value, after: Value) -> None:
+def _check_secrets(plan: Plan, given: Value) -> None:
+    changes.refuse(
+        [
+            Fault(references.missing("secret", mirror["secret"], plan.names("secret")), f"{tool}.secret")
+            for tool, mirror in given.items()
+            if "secret" in mirror and not plan.has("secret", mirror["secret"])
+        ]
+    )
+
+
+def _check_granted(caller: Caller, before: Value, after: Value) -> None:
     # A mirror's secret goes to everyone who has `registries`, so naming one is granting it.
     for tool, mirror in after.items():
         secret = mirror.get("secret")
         if secret and secret not in mirrors.secret_names(before) and not caller.role.may_use("secret", secret):
             raise Forbidden(f'secret "{secret}" is outside your role "{caller.role.name}"', field=f"{tool}.secret")
-    profiles.check_includers("registries")

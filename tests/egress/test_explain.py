@@ -80,5 +80,6 @@ def test_a_lockdown_denies_everything_until_it_is_lifted(operator):
         (e.kind, e.actor, e.detail["why"]) for e in Event.objects.filter(subject="site:lockdown").order_by("id")
     ] == [
         ("lockdown.set", "operator", "drill"),
+        ("lockdown.set", "operator", "again"),
         ("lockdown.lifted", "operator", "over"),
     ]

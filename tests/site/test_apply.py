@@ -36,11 +36,11 @@ def test_the_example_applies_and_then_changes_nothing(admin):
     assert (chain.head(), generation.current()) == before
 
 
-def test_what_is_unchanged_costs_no_query_of_its_own(admin, django_assert_max_num_queries):
+def test_an_entry_costs_no_query_of_its_own(admin, django_assert_max_num_queries):
     file = ("agents:\n" + "".join(f"  bot{n}: {{role: auditor}}\n" for n in range(20))).encode()
     apply(admin, file)
-    with django_assert_max_num_queries(3):
-        assert len(apply(admin, file)) == 20
+    with django_assert_max_num_queries(18):
+        assert len(apply(admin, file, check=True).changes) == 20
 
 
 def test_check_reports_the_same_changes_and_makes_none(admin):

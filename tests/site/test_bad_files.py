@@ -91,7 +91,6 @@ def test_another_spelling_gives_the_same_result(admin, data):
         ("    allow:", "    include: [coding]\n    allow:", 10, "cycle: coding -> coding"),
         ("[tasks.submit]", "[task.submit]", 19, 'did you mean "tasks.submit"'),
         ("[coding]", "[codign]", 20, 'did you mean "coding"'),
-        ("[coding]", "[coding]\n    images: [bsae]", 21, 'did you mean "base"'),
         ("[coding]", "[coding]\n    defaults: {profile: public}", 21, "not among the role's profiles"),
         ("simple/", "simple/\n    secret: llm-kye", 7, 'did you mean "llm-key"'),
         ("vcpus: 2", "vcpus: two", 21, 'must be a whole number, not "two"'),

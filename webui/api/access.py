@@ -10,7 +10,7 @@ from appliance.access import accounts, roles
 from appliance.egress import explain, grants
 from appliance.schemas import BOOLEAN, INTEGER, STRING, TIME
 from webui.api.base import Request, Response, View, describe
-from webui.api.resources import Resource, routes
+from webui.api.resources import NOTICE, Resource, routes
 
 
 def _accounts(kind: str, shown: Mapping[str, schemas.Schema]) -> Resource:
@@ -33,6 +33,7 @@ AGENTS = _accounts(
 )
 
 WHY = schemas.record({"why": schemas.DESCRIPTION})
+CONTAINED = schemas.complete({**AGENTS.reply["properties"], "notice": NOTICE})
 NEW_PASSWORD = schemas.record({"password": accounts.PASSWORD})
 _TEXTS: dict[str, Any] = {"type": "array", "items": STRING}
 _REACHABLE_PROFILE = {
@@ -76,16 +77,18 @@ class Reach(View):
 
 
 class Suspend(View):
-    @describe("Suspend an agent", body=WHY, reply=AGENTS.reply)
+    @describe("Suspend an agent", body=WHY, reply=CONTAINED)
     def post(self, request: Request, name: str) -> Response:
         """Its work is stopped, its streams end, and its tokens are refused until it is resumed."""
-        return Response(AGENTS.show(accounts.suspend(request.caller, name, **self.body(WHY))))
+        agent, notice = accounts.suspend(request.caller, name, **self.body(WHY))
+        return Response({**AGENTS.show(agent), "notice": notice})
 
 
 class Resume(View):
-    @describe("Resume a suspended agent", body=WHY, reply=AGENTS.reply)
+    @describe("Resume a suspended agent", body=WHY, reply=CONTAINED)
     def post(self, request: Request, name: str) -> Response:
-        return Response(AGENTS.show(accounts.resume(request.caller, name, **self.body(WHY))))
+        agent, notice = accounts.resume(request.caller, name, **self.body(WHY))
+        return Response({**AGENTS.show(agent), "notice": notice})
 
 
 class Password(View):

@@ -10,7 +10,7 @@ from appliance.access.changes import Change
 from appliance.egress import explain, lockdown, profiles, secrets
 from appliance.schemas import BOOLEAN, INTEGER, STRING, TIME
 from webui.api.base import Request, Response, View, describe
-from webui.api.resources import VERSION, Resource, routes
+from webui.api.resources import NOTICE, VERSION, Resource, routes
 
 
 def _save_secret(caller: Caller, name: str, body: dict[str, Any], version: int | None) -> Change:
@@ -53,15 +53,17 @@ ANSWER = schemas.complete(
 )
 SWITCH = schemas.record({"on": BOOLEAN, "why": schemas.DESCRIPTION}, required=["on"])
 LOCKDOWN = schemas.complete({"on": BOOLEAN, "by": STRING, "why": STRING, "at": schemas.nullable(TIME)})
+SWITCHED = schemas.complete({**LOCKDOWN["properties"], "notice": NOTICE})
 
 
 class SecretValue(View):
-    @describe("Set or rotate a secret's value", body=VALUE, reply=SECRETS.reply)
+    @describe("Set or rotate a secret's value", body=VALUE, reply=SECRETS.saved_reply)
     def put(self, request: Request, name: str) -> Response:
         """The value is sealed to the gateway's key. No route gives it back."""
         request.caller.require("secrets.manage")
         body = self.body(VALUE)
-        return Response(SECRETS.show(secrets.set_value(request.caller, name, body["value"], body.get("version"))))
+        secret = secrets.set_value(request.caller, name, body["value"], body.get("version"))
+        return Response(SECRETS.saved(secret, secrets.value_warnings(body["value"])))
 
 
 class Explain(View):
@@ -78,7 +80,7 @@ class Lockdown(View):
         request.caller.require("config.view", "work.contain")
         return Response(lockdown.state())
 
-    @describe("Deny all egress, or lift that", body=SWITCH, reply=LOCKDOWN)
+    @describe("Deny all egress, or lift that", body=SWITCH, reply=SWITCHED)
     def put(self, request: Request) -> Response:
         request.caller.require("work.contain")
         return Response(lockdown.switch(request.caller, **self.body(SWITCH)))

@@ -13,6 +13,8 @@ from appliance.errors import Fault, Invalid
 from webui.api.base import PAGE_QUERY, Request, Response, View, cut_page, describe, page_of
 
 VERSION = schemas.integer(0, 2**32, description="The version that you read. If it has moved since, the answer is 409.")
+NOTICE = {"type": "string", "description": "Empty, unless it was so already: it then says who was first."}
+WARNINGS = {"type": "array", "items": schemas.STRING, "description": "What is accepted, but is probably a mistake."}
 
 
 @dataclass(frozen=True)
@@ -41,9 +43,13 @@ class Resource:
         fields = {"name": schemas.NAME, **fields, "version": VERSION, **self.facts}
         return schemas.complete(fields)
 
+    @property
+    def saved_reply(self) -> schemas.Schema:
+        return schemas.complete({**self.reply["properties"], "warnings": WARNINGS})
+
     def body(self, *required: str, **more: schemas.Schema) -> schemas.Schema:
         # What was read can be sent back as it is, so the fields that only replies have are taken and ignored.
-        ignored = {name: {"description": "Ignored."} for name in self.facts}
+        ignored = {name: {"description": "Ignored."} for name in (*self.facts, "warnings", "notice")}
         return schemas.record({"name": schemas.NAME, **self.schema["properties"], **more, **ignored}, required)
 
     def show(self, item: Any) -> dict[str, Any]:
@@ -52,12 +58,15 @@ class Resource:
             facts.update(created_at=None, updated_at=None)
         return {"name": item.name, **item.document, "version": item.version, **facts}
 
+    def saved(self, item: Any, warnings: Iterable[Fault]) -> dict[str, Any]:
+        return {**self.show(item), "warnings": list(map(str, warnings))}
+
     def store(self, caller: Caller, name: str, body: dict[str, Any], version: int | None) -> Response:
         if body.get("name", name) != name:
             raise Invalid(faults=[Fault(f"differs from the address; a {self.noun} cannot be renamed", "name")])
         document = {field: value for field, value in body.items() if field in self.schema["properties"]}
         change = self.save(caller, name, document, version)
-        return Response(self.show(self.get(caller, name)), status=201 if change.action == "created" else 200)
+        return Response(self.saved(self.get(caller, name), change.warnings), 201 if change.action == "created" else 200)
 
 
 def routes(resource: Resource, permission: str) -> list[URLPattern]:
@@ -77,7 +86,7 @@ def routes(resource: Resource, permission: str) -> list[URLPattern]:
             items = sorted((item for item in resource.visible(request.caller) if item.name > after), key=str)
             return cut_page(request, items, limit, resource.show, "name")
 
-        @describe(f"Create one {noun}", body=new, reply=reply, status=201)
+        @describe(f"Create one {noun}", body=new, reply=resource.saved_reply, status=201)
         def post(self, request: Request) -> Response:
             request.caller.require(permission)
             body = self.body(new)
@@ -88,13 +97,13 @@ def routes(resource: Resource, permission: str) -> list[URLPattern]:
         def get(self, request: Request, name: str) -> Response:
             return Response(resource.show(resource.get(request.caller, name)))
 
-        @describe(f"Create or replace one {noun}", body=whole, reply=reply, status=(200, 201))
+        @describe(f"Create or replace one {noun}", body=whole, reply=resource.saved_reply, status=(200, 201))
         def put(self, request: Request, name: str) -> Response:
             request.caller.require(permission)
             body = self.body(whole)
             return resource.store(request.caller, name, body, body.get("version"))
 
-        @describe(f"Replace some fields of one {noun}", body=part, reply=reply)
+        @describe(f"Replace some fields of one {noun}", body=part, reply=resource.saved_reply)
         def patch(self, request: Request, name: str) -> Response:
             request.caller.require(permission)
             body, item = self.body(part), resource.get(request.caller, name)

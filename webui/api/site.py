@@ -11,10 +11,17 @@ from appliance.schemas import BOOLEAN, INTEGER, STRING
 from appliance.site import apply, export, reader, sections, writer
 from webui.api import reading
 from webui.api.base import Request, Response, View, describe
-from webui.api.resources import VERSION
+from webui.api.resources import VERSION, WARNINGS
 
 YAML = "application/yaml"
-OPTIONS = {"check": {"type": "boolean", "default": False, "description": "Only say what would change."}}
+OPTIONS = {
+    "check": {"type": "boolean", "default": False, "description": "Only say what would change."},
+    "check_token": {
+        "type": "string",
+        "maxLength": 100,
+        "description": "From the reply to a check. If the change would be any other than it showed, the answer is 409.",
+    },
+}
 _CHANGE = schemas.complete(
     {
         "subject": STRING,
@@ -25,7 +32,20 @@ _CHANGE = schemas.complete(
         "note": STRING,
     }
 )
-OUTCOME = schemas.complete({"applied": BOOLEAN, "changes": {"type": "array", "items": _CHANGE}, "unchanged": INTEGER})
+OUTCOME = schemas.complete(
+    {
+        "applied": BOOLEAN,
+        "changes": {"type": "array", "items": _CHANGE},
+        "unchanged": INTEGER,
+        "omitted": {
+            "type": "object",
+            "additionalProperties": {"type": "array", "items": STRING},
+            "description": "By section, the entries that stay although the file leaves them out.",
+        },
+        "warnings": WARNINGS,
+        "check_token": STRING,
+    }
+)
 
 
 def _show(change: Change) -> dict[str, Any]:
@@ -40,12 +60,23 @@ class Apply(View):
     @describe("Apply a site file", body=apply.SCHEMA, body_type=YAML, query=OPTIONS, reply=OUTCOME)
     def post(self, request: Request) -> Response:
         """All of it or nothing; what it omits is kept. Send the file's bytes as they are. JSON is YAML too."""
-        check = self.query(OPTIONS)["check"]
+        options = self.query(OPTIONS)
         data = b"".join(reading.chunks(request._request, reader.LARGEST, "a site file"))
         request.caller.confirm()
-        outcome = apply.apply(request.caller, data, check)
+        # An empty token, such as a script's unset variable, must not count as none.
+        token = options.get("check_token", "" if "check_token" in request.query_params else None)
+        outcome = apply.apply(request.caller, data, options["check"], token)
         shown = [_show(change) for change in outcome if change]
-        return Response({"applied": not check, "changes": shown, "unchanged": len(outcome) - len(shown)})
+        return Response(
+            {
+                "applied": not options["check"],
+                "changes": shown,
+                "unchanged": len(outcome.changes) - len(shown),
+                "omitted": outcome.omitted,
+                "warnings": list(map(str, outcome.warnings)),
+                "check_token": outcome.token,
+            }
+        )
 
 
 class Export(View):

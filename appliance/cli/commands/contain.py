@@ -1,6 +1,7 @@
 """`fumehood agent` and `fumehood lockdown`"""
 
-from typing import Annotated
+import sys
+from typing import Annotated, Any
 
 import typer
 
@@ -27,14 +28,14 @@ def list_agents() -> None:
 @agent.command()
 def suspend(name: str, why: Why = "") -> None:
     """Stop an agent's work, and refuse its tokens until it is resumed."""
-    connect().post(f"agents/{segment(name)}/suspend/", {"why": why})
+    _tell(connect().post(f"agents/{segment(name)}/suspend/", {"why": why}))
     print(f'agent "{name}" is suspended; undo that with `fumehood agent resume {name}`')
 
 
 @agent.command()
 def resume(name: str, why: Why = "") -> None:
     """Let a suspended agent work again."""
-    connect().post(f"agents/{segment(name)}/resume/", {"why": why})
+    _tell(connect().post(f"agents/{segment(name)}/resume/", {"why": why}))
     print(f'agent "{name}" may work again')
 
 
@@ -55,11 +56,17 @@ def lockdown(
         raise Invalid("give --lift or --status, not both")
     client = connect()
     state = client.get("lockdown/") if status else client.put("lockdown/", {"on": not lift, "why": why})
+    _tell(state)
     if state["on"]:
         print(printable(f"lockdown since {moment(state['at'])}, by {state['by']}: {state['why'] or 'no reason given'}"))
         print("all egress is denied until `fumehood lockdown --lift`")
     else:
         print("no lockdown; egress follows the profiles")
+
+
+def _tell(reply: dict[str, Any]) -> None:
+    if notice := reply.get("notice"):
+        print(printable(f"fumehood: {notice}"), file=sys.stderr)
 
 
 def register(app: typer.Typer) -> None:

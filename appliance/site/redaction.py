@@ -1,0 +1,103 @@
+"""Takes credentials out of typed text before it is shown again, and leaves all else as it was typed."""
+
+import re
+from collections.abc import Iterator
+from contextlib import suppress
+
+import yaml
+
+from appliance import schemas
+from appliance.egress import secrets
+from appliance.errors import nearest
+from appliance.site import reader
+
+WITHHELD = "[removed]"
+
+_PRIVATE_KEY = re.compile(r"-----BEGIN [A-Z ]{0,40}PRIVATE KEY[A-Z ]{0,40}-----.*?(?:-----END [A-Z ]*-----|\Z)", re.S)
+# A name with a password, or anything before an HTTP host, where a token stands alone. Not the `git` of ssh://git@host.
+_LOGIN = re.compile(
+    r"(?:(?<=http://)|(?<=https://))[^/\s]{1,1000}(?=@)|(?<=://)[^/\s:]{0,200}:[^/\s]{1,1000}(?=@)", re.I
+)
+_VALUE_FIELD = re.compile(r"""(?:^|[{,])[ \t\xa0]*+["']?value["']?[ \t]*+:[ \t\xa0]*+([^\r\n]*+)""", re.M)
+_AUTH = re.compile(r"(bearer|basic:[^:]*|header:\s*[^\s:]*|basic|header)?", re.I)
+
+Span = tuple[int, int]
+Path = tuple[str, ...]
+
+
+def without_logins(text: str) -> str:
+    """Any text, without private keys and without the passwords in URLs."""
+    return _without(text, [found.span() for pattern in (_PRIVATE_KEY, _LOGIN) for found in pattern.finditer(text)])
+
+
+def without_credentials(text: str) -> str:
+    """A site file, valid or not, without secrets' values, private keys, and the passwords in rules and mirrors."""
+    spans, understood = [found.span() for found in _PRIVATE_KEY.finditer(text)], 0
+    for path, value, start, end in _values(text):
+        if value and _is_credential(path, value):
+            spans.append((start, start + len(text[start:end].rstrip())))
+        elif not _is_free_text(path):
+            spans += [found.span() for found in _LOGIN.finditer(text, start, end)]
+        understood = end
+    # Past a syntax error, only the look of a line is left to go by.
+    spans += [found.span() for found in _LOGIN.finditer(text, understood)]
+    spans += [_with_continuation(text, found) for found in _VALUE_FIELD.finditer(text, understood)]
+    return _without(text, spans)
+
+
+def _is_free_text(path: Path) -> bool:
+    return path[2:] == ("description",) or (path[:1] == ("profiles",) and path[2:3] == ("env",))
+
+
+def _is_credential(path: Path, value: str) -> bool:
+    if path[:1] != ("secrets",):
+        return len(path) != 2 and path[-1:] == ("value",) and not _is_free_text(path)  # In a misspelt section.
+    if path[2:] == ("auth",):
+        return not _AUTH.fullmatch(value.strip())
+    return len(path) < 3 or not (path[2] in secrets.SCHEMA["properties"] or _is_misspelt(path[2]))
+
+
+def _is_misspelt(field: str) -> bool:
+    return bool(nearest(field, secrets.SCHEMA["properties"]))
+
+
+def _values(text: str) -> Iterator[tuple[Path, str, int, int]]:
+    """Each scalar that is no key, up to the first syntax error: the keys that lead to it, its text, and its place."""
+    keys: list[str | None] = []  # For each open mapping, the key whose value is next, or None. A list has "".
+    in_mapping: list[bool] = []
+    with suppress(yaml.YAMLError, ValueError):
+        for count, event in enumerate(yaml.parse(text, yaml.BaseLoader)):
+            if count > reader.MOST_VALUES or len(keys) > schemas.DEEPEST:
+                return
+            if isinstance(event, yaml.CollectionStartEvent):
+                in_mapping.append(isinstance(event, yaml.MappingStartEvent))
+                keys.append(None if in_mapping[-1] else "")
+                continue
+            if isinstance(event, yaml.CollectionEndEvent):
+                del keys[-1], in_mapping[-1]
+            elif not isinstance(event, yaml.NodeEvent):
+                continue
+            if keys and keys[-1] is None:
+                keys[-1] = getattr(event, "value", "?")
+                continue
+            if isinstance(event, yaml.ScalarEvent) and event.start_mark and event.end_mark:
+                yield tuple(filter(None, keys)), event.value, event.start_mark.index, event.end_mark.index
+            if keys and in_mapping[-1]:
+                keys[-1] = None
+
+
+def _with_continuation(text: str, found: re.Match[str]) -> Span:
+    """The rest of a `value:` line, and the lines after it that are indented further."""
+    indent = len(found[0]) - len(found[0].lstrip())
+    more = re.compile(rf"(?:\r?\n[ \t]{{{indent + 1},}}+[^\r\n]*+)*+").match(text, found.end())
+    return found.start(1), more.end() if more and found[0][0] not in "{," else found.end()
+
+
+def _without(text: str, spans: list[Span]) -> str:
+    pieces, done = [], 0
+    for start, end in sorted(spans):
+        if end > max(start, done):
+            # The line breaks stay, so that errors still point at their lines.
+            pieces += [text[done:start], WITHHELD * (start >= done), "\n" * text.count("\n", max(start, done), end)]
+            done = end
+    return "".join([*pieces, text[done:]])
