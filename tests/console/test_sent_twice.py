@@ -1,11 +1,13 @@
 """A form that is sent twice acts once."""
 
+import base64
 import threading
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 from django.core.files.uploadedfile import SimpleUploadedFile
 from django.test import Client
+from django_otp.oath import totp
 
 from appliance.access.models import Account, Token
 from appliance.audit.models import Event
@@ -53,20 +55,12 @@ def test_a_password_that_was_copied_still_holds_and_is_not_shown_again(console):
 
 
 def test_recovery_codes_that_were_copied_still_hold(console, admin):
-    page = console.get("account/authenticator/")
-    key = console.client.session["authenticator_key"]
-    assert page.status_code == 200
-    console.post("account/authenticator/", password=PASSWORD, code=_code(key))
+    key = base64.b32decode(console.get("account/authenticator/").context["key"].replace(" ", ""))
+    console.post("account/authenticator/", password=PASSWORD, code=f"{totp(key):06}")
     fields = console.form("account/authenticator/codes/") | {"password": PASSWORD}
     codes = console.post("account/authenticator/codes/", **fields).context["codes"]
     assert console.post("account/authenticator/codes/", **fields).url == "/console/account/"
     assert authenticator.verify(admin.account, codes[0])[1]
-
-
-def _code(key):
-    from django_otp.oath import totp
-
-    return f"{totp(bytes.fromhex(key)):06}"
 
 
 def test_a_form_that_is_opened_again_or_filled_in_otherwise_acts_again(console, base_image):

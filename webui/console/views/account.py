@@ -1,7 +1,6 @@
 """One's own password, authenticator and tokens."""
 
 import base64
-import secrets
 from collections.abc import Callable
 
 import django_otp
@@ -19,7 +18,7 @@ from webui.console import authenticator, flows, forms, guesses
 from webui.console.pages import FORM, Request, done, page, show_once
 from webui.console.views.signin import CodeForm, destination
 
-_PENDING_KEY = "authenticator_key"
+_PENDING_KEY = "sealed_authenticator_key"
 
 
 class PasswordForm(forms.Form):
@@ -67,7 +66,7 @@ def set_up(request: Request) -> HttpResponseBase:
     me, form = request.caller.account, Enrolment(flows.posted(request))
     if authenticator.device_of(me):
         return redirect("console:account")
-    key = request.session.setdefault(_PENDING_KEY, secrets.token_hex(20))
+    key = request.session.setdefault(_PENDING_KEY, authenticator.new_key(me))
 
     def enable() -> HttpResponseBase:
         guesses.require_password(request.caller, form.cleaned_data["password"], "password")
