@@ -2,10 +2,13 @@
 
 import os
 import shutil
+from typing import Any, NamedTuple
 
 from django.conf import settings
 
 from appliance import environment
+from appliance.access import bounds
+from appliance.access.models import Role
 from appliance.errors import Unavailable
 from appliance.machines.client import Launcher
 from appliance.machines.guest import Guest
@@ -42,6 +45,20 @@ def limits() -> dict[str, int]:
     }
 
 
+class InForce(NamedTuple):
+    limits: dict[str, int]
+    defaults: dict[str, Any]
+
+
+def in_force(role: Role) -> InForce:
+    """The limits that bind `role` on this host, and what its requests get for each field that they leave out."""
+    of_host = limits()
+    most = {name: bounds.limit(role, name, of_host) or 0 for name in (*of_host, *role.limits)}
+    names = {name: role.defaults.get(name, value) for name, value in bounds.DEFAULT_NAMES.items()}
+    sizes = {name: min(role.defaults.get(name, value), most[name]) for name, value in bounds.DEFAULT_SIZES.items()}
+    return InForce(most, names | sizes)
+
+
 def starting_limit() -> int:
     """How many VMs start at once. More would only share the same processors."""
     return environment.integer("MAX_STARTING", min(max(2, os.cpu_count() or 1), 16)) or 1
@@ -52,7 +69,8 @@ def lack_of_room(needed: int = 0) -> str:
     free, reserve = shutil.disk_usage(settings.LAYOUT.root).free, environment.integer("RESERVE_MIB", 128)
     if free - needed >= reserve * MIB:
         return ""
-    return f"the appliance's data disk is full: {free // MIB} MiB are free, and it keeps {reserve} MiB in reserve"
+    why = f"the appliance's data disk is full: {free // MIB} MiB are free, and it keeps {reserve} MiB in reserve"
+    return f"{why}; this needs {needed // MIB} MiB" if needed >= MIB else why
 
 
 def require_room(needed: int = 0) -> None:

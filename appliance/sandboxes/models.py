@@ -2,14 +2,20 @@
 
 import hmac
 import secrets
+from datetime import datetime
 from pathlib import Path
+from typing import Any
 
 from django.conf import settings
 from django.db import models
 from django.utils import timezone
 
 from appliance.machines.client import Shape
-from appliance.sandboxes.states import FINAL, State
+from appliance.sandboxes import keywords
+from appliance.sandboxes.states import FINAL, PHASES, Kind, State
+
+# The fields of a sandbox that may each hold 1 MiB. Whatever reads many rows, or holds the write lock, defers them.
+BULKY = ("command", "env", "labels", "narrowing", "image_config", "artifact_globs", "artifacts")
 
 
 def new_id() -> str:
@@ -45,11 +51,6 @@ class Upload(models.Model):
         return settings.LAYOUT.uploads / self.id
 
 
-class Kind(models.TextChoices):
-    TASK = "task"
-    SANDBOX = "sandbox"
-
-
 class Sandbox(models.Model):
     number = models.BigAutoField(primary_key=True)  # Orders lists and the queue, whatever the clock does.
     id = models.CharField(unique=True, max_length=20, default=new_id)
@@ -60,6 +61,7 @@ class Sandbox(models.Model):
     token_id = models.CharField(max_length=64, blank=True)
     idempotency_key = models.CharField(max_length=255, blank=True)
     request_hash = models.CharField(max_length=64, blank=True)
+    request_bytes = models.IntegerField(default=0)
 
     image = models.CharField(max_length=64)
     image_digest = models.CharField(max_length=71)
@@ -78,6 +80,8 @@ class Sandbox(models.Model):
     command = models.JSONField(default=list)
     workdir = models.TextField(blank=True)
     root = models.BooleanField(default=False)
+    stdin = models.BooleanField(default=False)  # Whether a task's input is kept open for its owner to send.
+    input_count = models.IntegerField(default=0)  # Outlives the files themselves, which go when the task ends.
     artifact_globs = models.JSONField(default=list)
     artifacts = models.JSONField(default=list)  # `path` and `size`; the content lies under its index in this list.
     exit_code = models.IntegerField(null=True)
@@ -86,12 +90,17 @@ class Sandbox(models.Model):
 
     on_timeout = models.CharField(max_length=8, default="destroy")  # Or `pause`.
     parent = models.CharField(max_length=20, blank=True)
+    source_vm = models.CharField(max_length=20, blank=True)  # The parent's VM, until a fork's snapshot is taken of it.
     snapshot_id = models.CharField(max_length=20, blank=True)  # What it is paused in, or is to be restored from.
     snapshot_mib = models.IntegerField(default=0)
 
     state = models.CharField(max_length=10, choices=State, default=State.QUEUED)
     ending = models.CharField(max_length=10, blank=True)  # The final state that the worker is bringing it to.
     error = models.TextField(blank=True)
+    ended_by = models.CharField(max_length=64, blank=True)  # Who cancelled or destroyed it, or suspended its owner.
+    end_reason = models.TextField(blank=True)  # The reason that they gave.
+    lease = models.CharField(max_length=40, blank=True)  # The step that has claimed it. See `worker.leases`.
+    lease_expires = models.FloatField(default=0)
     attempts = models.IntegerField(default=0)
     interruptions = models.IntegerField(default=0)  # Starts that the worker lost. They are not attempts.
     vm_id = models.CharField(max_length=20, blank=True)
@@ -100,17 +109,24 @@ class Sandbox(models.Model):
 
     created_at = models.DateTimeField(default=timezone.now)
     claimed_at = models.DateTimeField(null=True)
-    started_at = models.DateTimeField(null=True)
+    started_at = models.DateTimeField(null=True)  # Its first start.
+    resumed_at = models.DateTimeField(null=True)
     started_monotonic = models.FloatField(default=0)  # Times a task: no clock step moves it, and no VM outlives it.
     ended_at = models.DateTimeField(null=True)
     deadline = models.DateTimeField(null=True)
+    state_since = models.DateTimeField(null=True)  # Null until its first move.
+    phase_seconds = models.JSONField(default=dict)  # The time that it spent before `state_since`. See `timings`.
 
     class Meta:
         indexes = [
             models.Index(fields=["state"], name="sandbox_state"),
+            # Quotas are summed from this alone, so that they cost the same however large the rows are.
+            models.Index(fields=["state", "owner", "kind", "request_bytes", "snapshot_mib"], name="sandbox_quota"),
             models.Index(fields=["profile"], name="sandbox_profile"),
             models.Index(fields=["ended_at"], name="sandbox_to_prune", condition=models.Q(outputs_pruned=False)),
             models.Index(fields=["kind"], name="sandbox_long_lived", condition=models.Q(kind="sandbox")),
+            models.Index(fields=["lease"], name="sandbox_leased", condition=~models.Q(lease="")),
+            models.Index(fields=["source_vm"], name="sandbox_to_copy", condition=~models.Q(source_vm="")),
         ]
         constraints = [
             models.UniqueConstraint(
@@ -120,6 +136,12 @@ class Sandbox(models.Model):
 
     def __str__(self) -> str:
         return f"{self.kind} {self.id}"
+
+    def save(self, *args: Any, **kwargs: Any) -> None:
+        is_new = self._state.adding
+        super().save(*args, **kwargs)
+        if is_new:
+            Listing.objects.create(sandbox=self, **keywords.entry(self))
 
     @property
     def is_task(self) -> bool:
@@ -132,6 +154,34 @@ class Sandbox(models.Model):
     @property
     def has_egress(self) -> bool:
         return self.state == State.RUNNING and not self.ending
+
+    @property
+    def running_since(self) -> datetime | None:
+        """When it last began to run. Its timeout counts from then."""
+        return self.resumed_at or self.started_at
+
+    @property
+    def timings(self) -> dict[str, float | None]:
+        """The seconds spent queued, starting, running and paused, leaving out the state that it is in now."""
+        seconds = self.phase_seconds
+        if self.state_since is None:  # A row of release 0.1.0 has only these times.
+            times = (self.created_at, self.claimed_at, self.started_at, self.ended_at)
+            spans = zip(("queued", "starting", "running"), times, times[1:], strict=False)
+            seconds = {
+                name: round(max((end - start).total_seconds(), 0), 4) for name, start, end in spans if start and end
+            }
+        return {phase: seconds.get(phase) for phase in PHASES.values()}
+
+    @property
+    def running_seconds(self) -> float:
+        """How long it has run until now, without its pauses."""
+        since = (self.state_since or self.started_at) if PHASES.get(self.state) == "running" else None
+        return (self.timings["running"] or 0) + (max((timezone.now() - since).total_seconds(), 0) if since else 0)
+
+    @property
+    def command_preview(self) -> list[str]:
+        """The command's beginning. A list that selects `listing` along with its rows can defer `command`."""
+        return self.listing.command if hasattr(self, "listing") else keywords.shortened(self.command, keywords.PREVIEW)
 
     @property
     def shape(self) -> Shape:
@@ -154,6 +204,42 @@ class Sandbox(models.Model):
         """What the guest holds in place of a secret. A fork keeps its parent's, which its processes remember."""
         digest = hmac.new(self.placeholder_seed.encode(), secret.encode(), "sha256")
         return f"fumehood-placeholder-{digest.hexdigest()[:32]}"
+
+
+class Listing(models.Model):
+    """The short form of a sandbox that lists search and show. See `keywords`."""
+
+    sandbox = models.OneToOneField(Sandbox, primary_key=True, on_delete=models.CASCADE, related_name="listing")
+    text = models.TextField()
+    labels = models.TextField(blank=True)
+    command = models.JSONField(default=list)
+
+    def __str__(self) -> str:
+        return self.text
+
+
+class OpenCommand(models.Model):
+    """A command of a sandbox whose start is in the audit trail, and whose end is not yet."""
+
+    id = models.CharField(primary_key=True, max_length=20, default=new_id)
+    sandbox = models.ForeignKey(Sandbox, on_delete=models.CASCADE, related_name="+")
+    token_id = models.CharField(max_length=64, blank=True)
+    source = models.CharField(max_length=64, blank=True)
+    created_at = models.DateTimeField(default=timezone.now)
+
+    def __str__(self) -> str:
+        return self.id
+
+
+class DeniedDestination(models.Model):
+    """A host and port that counts towards a sandbox's tripwire. The gateway writes it with the denial's event."""
+
+    sandbox = models.CharField(max_length=20, db_index=True)
+    host = models.TextField()
+    port = models.IntegerField()
+
+    def __str__(self) -> str:
+        return f"{self.host}:{self.port}"
 
 
 class InputFile(models.Model):

@@ -1,17 +1,24 @@
 """The Huey queue. It carries ids only, and may lose them: the database is the record."""
 
 import json
+import logging
+import sqlite3
 import threading
+from contextlib import suppress
 from datetime import datetime
 from typing import Any
 
 from django.conf import settings
+from django.db import connection
 from huey import Huey
+from huey.api import Task
 from huey.registry import Message
 from huey.serializer import Serializer
 from huey.storage import SqliteStorage
 
 from appliance.store import bells
+
+log = logging.getLogger(__name__)
 
 TIMES = ("eta", "expires_resolved")
 
@@ -50,13 +57,45 @@ class WakingStorage(SqliteStorage):
         bells.ring("queue", "worker")
 
     def dequeue(self) -> bytes | None:
-        data = super().dequeue()
+        try:
+            data = super().dequeue()
+        except sqlite3.Error as error:
+            log.info("the queue cannot be read: %s", error)  # Whoever writes to it next warns.
+            data = None
         if data is None:
             self.arrivals.acquire(timeout=self.PATIENCE)
         return data
 
 
-huey = Huey(
+class Queue(Huey):
+    """The worker is what frees a full disk, so there a task that cannot be queued runs in a thread of its own."""
+
+    is_consumer = False
+
+    def become_consumer(self) -> None:
+        """Mark this process as the worker. An earlier worker's messages are dropped, since what is due is sent anew."""
+        self.is_consumer = True
+        with suppress(sqlite3.Error):
+            self.storage.flush_queue()
+
+    def enqueue(self, task: Task) -> Any:
+        try:
+            return super().enqueue(task)
+        except sqlite3.Error as error:
+            if not self.is_consumer:
+                raise
+            log.warning("the queue cannot be written, so %s runs without it: %s", task.name, error)
+            threading.Thread(target=self._execute_unqueued, args=(task,), daemon=True).start()
+            return None
+
+    def _execute_unqueued(self, task: Task) -> None:
+        try:
+            self.execute(task)
+        finally:
+            connection.close()
+
+
+huey = Queue(
     "fumehood",
     results=False,
     serializer=JsonSerializer(),

@@ -8,11 +8,13 @@ from appliance import schemas
 from appliance.access import bounds, references
 from appliance.access.callers import Caller
 from appliance.egress import grants
-from appliance.errors import Forbidden, Invalid
+from appliance.errors import Conflict, Forbidden, Invalid
 from appliance.machines.model import BOUNDS
 from appliance.policy import parse_narrowing
-from appliance.sandboxes import host
+from appliance.sandboxes import host, work
+from appliance.sandboxes.keywords import shortened as shortened
 from appliance.sandboxes.models import Image, Kind, Sandbox
+from appliance.store import generation
 
 ID = {"type": "string", "pattern": "^[0-9a-f]{20}$", "x-expects": "an id of 20 hexadecimal characters"}
 IMAGE = {
@@ -49,6 +51,7 @@ TASK = schemas.record(
         **COMMON,
         "workdir": PATH,
         "root": schemas.BOOLEAN,
+        "stdin": {**schemas.BOOLEAN, "description": "Keep its standard input open, for `tasks/ID/stdin/`."},
         "files": schemas.array(FILE, 1000),
         "artifacts": schemas.array(PATH, 100, description="Globs of the files to keep. `**` crosses folders."),
     },
@@ -68,9 +71,7 @@ def build(caller: Caller, kind: Kind, request: Mapping[str, Any]) -> Sandbox:
     if request.get("image", "").startswith("sha256:"):
         request = {**request, "image": _name_of(caller, request["image"])}
     asked = bounds.resolve(caller, request, host.limits())
-    image = Image.objects.filter(name=asked["image"]).first()
-    if image is None:
-        raise Invalid(references.missing("image", asked["image"], references.names("image")), field="image")
+    image = _image(asked["image"])
     env = asked.get("env", {})
     grants.check(asked["profile"], asked["secrets"], env)
     parse_narrowing(**asked.get("network", {}))
@@ -92,6 +93,31 @@ def build(caller: Caller, kind: Kind, request: Mapping[str, Any]) -> Sandbox:
     return sandbox
 
 
+def confirm(caller: Caller, sandbox: Sandbox, checked_at: int) -> None:
+    """Under the write lock, raise if a change since the generation `checked_at` took away something that it names.
+
+    The checks in `build` may compile a large profile, so they run before the lock is taken. Sizes are checked again
+    when the work starts.
+    """
+    if generation.current() == checked_at:
+        return
+    caller.confirm()
+    if why := work.why_not(caller.account, sandbox):
+        raise Forbidden(why)
+    for kind, field, names in (("profile", "profile", [sandbox.profile]), ("secret", "secrets", sandbox.secrets)):
+        if gone := set(names).difference(references.names(kind)):
+            raise Invalid(references.missing(kind, min(gone), ()), field=field)
+    # A fork keeps its parent's image. Other work must not name a replaced one, whose file may be gone.
+    if sandbox.pk is None and not sandbox.parent and _image(sandbox.image).digest != sandbox.image_digest:
+        raise Conflict(f'image "{sandbox.image}" was replaced just now; send the request again', field="image")
+
+
+def _image(name: str) -> Image:
+    if image := Image.objects.filter(name=name).first():
+        return image
+    raise Invalid(references.missing("image", name, references.names("image")), field="image")
+
+
 def _name_of(caller: Caller, digest: str) -> str:
     """Roles name images, so a digest stands for the first name that has it and that the role may use."""
     for name in Image.objects.filter(digest=digest).order_by("name").values_list("name", flat=True):
@@ -110,14 +136,3 @@ def summary(sandbox: Sandbox) -> dict[str, Any]:
         "env": sorted(sandbox.env),
         **sizes,
     }
-
-
-def shortened(command: list[str], most: int = 4096) -> list[str]:
-    """A command line cut to a size that an event can hold."""
-    kept: list[str] = []
-    for argument in command:
-        if len(argument) >= most:
-            return [*kept, argument[:most] + "…"]
-        kept.append(argument)
-        most -= len(argument) + 1
-    return kept

@@ -3,38 +3,49 @@
 `settled` waits for that. To destroy a sandbox, see `work.end`.
 """
 
+import json
 from collections.abc import Mapping
 from datetime import timedelta
 from typing import Any
 
 from django.db import transaction
+from django.db.models import Sum
 from django.utils import timezone
 
 from appliance import schemas
 from appliance.access import bounds
-from appliance.access.callers import Caller, service
+from appliance.access.callers import Caller, guarded, service
+from appliance.audit import chain
 from appliance.egress import grants
-from appliance.errors import Conflict, Forbidden
+from appliance.errors import Conflict, Forbidden, Problem
+from appliance.machines import room
 from appliance.machines.model import BOUNDS
-from appliance.sandboxes import host, requests, transitions, work
-from appliance.sandboxes.models import Kind, Sandbox, new_id
+from appliance.sandboxes import batches, host, keywords, requests, transitions, work
+from appliance.sandboxes.models import Kind, Listing, Sandbox, new_id
 from appliance.sandboxes.states import ACTIVE, UNFINISHED, State
+from appliance.store import bells, generation
+from appliance.store.transactions import write_lock
 
 FORK_COUNT = schemas.integer(1, 64)
+FORK_BATCH_BYTES = 256 << 10  # Copies of a sandbox with large variables are written in several transactions.
 INHERITED = (
     *("image", "image_digest", "image_config", "profile", "narrowing", "secrets", "placeholder_seed"),
     *("env", "labels", "on_timeout", *BOUNDS),
 )
 
 
-@service
+@guarded
 def create(caller: Caller, request: Mapping[str, Any]) -> Sandbox:
     caller.require("sandboxes.create")
     schemas.validate(request, requests.SANDBOX)
+    checked_at = generation.current()
     sandbox = requests.build(caller, Kind.SANDBOX, request)
     sandbox.on_timeout = request.get("on_timeout", "destroy")
-    _require_place(caller)
-    _queue(caller, sandbox, "sandbox.created")
+    with write_lock():
+        requests.confirm(caller, sandbox, checked_at)
+        _require_place(caller)
+        sandbox.save()
+        _announce(caller, [sandbox])
     return sandbox
 
 
@@ -51,98 +62,152 @@ def own(caller: Caller, id: str, *states: str) -> Sandbox:
     if why := work.why_not(caller.account, sandbox):
         raise Forbidden(why)
     if states and sandbox.state not in states:
-        cause = f" ({sandbox.error})" if sandbox.error else ""
-        raise Conflict(f"sandbox {id} is {sandbox.state}{cause}, not {' or '.join(states)}")
+        cause = sandbox.error or (sandbox.ended_by and f"by {sandbox.ended_by}")
+        raise Conflict(f"sandbox {id} is {sandbox.state}{f' ({cause})' if cause else ''}, not {' or '.join(states)}")
     return sandbox
 
 
 @service
 def extend(caller: Caller, id: str, timeout: int) -> Sandbox:
-    """Set the deadline to `timeout` seconds from now. The role's limit is on the whole time since it began to run."""
-    schemas.validate(timeout, requests.TIMEOUT, "timeout")
+    """Set the deadline to `timeout` seconds from now. The role's limit is on the whole time since it began to run.
+
+    With 0 it expires at once, and keeps its timeout for a later resume.
+    """
+    schemas.validate(timeout, requests.TIMEOUT if timeout else schemas.integer(0), "timeout")
     sandbox = own(caller, id, State.RUNNING)
     now = timezone.now()
-    age = max(int((now - (sandbox.started_at or now)).total_seconds()), 0)
-    try:
-        bounds.check(caller.role, "timeout", age + timeout, host.limits())
-    except Forbidden as error:
-        raise Forbidden(f"{error}, counting the {age} s that the sandbox has run", field="timeout") from None
-    transitions.move(sandbox, deadline=now + timedelta(seconds=timeout), timeout=age + timeout)
+    age = max(int((now - (sandbox.running_since or now)).total_seconds()), 0)
+    if timeout:
+        try:
+            bounds.check(caller.role, "timeout", age + timeout, host.limits())
+        except Forbidden as error:
+            raise Forbidden(f"{error}, counting the {age} s that the sandbox has run", field="timeout") from None
+    whole = age + timeout if timeout else sandbox.timeout
+    transitions.move(sandbox, deadline=now + timedelta(seconds=timeout), timeout=whole)
     caller.record("sandbox.extended", **sandbox.event_fields, deadline=sandbox.deadline)
+    if not timeout:
+        expire(sandbox)
     return sandbox
+
+
+@write_lock()
+def expire(sandbox: Sandbox) -> None:
+    """Act on the deadline, unless the owner has extended or resumed the sandbox since it was read."""
+    sandbox.refresh_from_db(fields=["state", "state_since", "phase_seconds", "vm_id", "deadline"])
+    if not sandbox.deadline or sandbox.deadline > timezone.now():
+        return
+    if sandbox.state == State.PAUSED:
+        transitions.finish(sandbox, State.TIMED_OUT, "it was paused for longer than paused sandboxes are kept")
+    elif sandbox.state == State.RUNNING and sandbox.on_timeout == "pause":
+        _begin_pause(sandbox)
+    elif sandbox.state == State.RUNNING:
+        transitions.finish(sandbox, State.TIMED_OUT, "its deadline passed")
 
 
 @service
 def pause(caller: Caller, id: str) -> Sandbox:
     sandbox = own(caller, id, State.RUNNING, State.PAUSING)
     if sandbox.state == State.RUNNING:
-        host.require_room(sandbox.memory_mib * host.MIB)
+        host.require_room(room.to_save(sandbox.shape))
         bounds.check(caller.role, "paused_mib", paused_mib(sandbox) + sandbox.memory_mib, host.limits())
         caller.record("sandbox.pausing", **sandbox.event_fields)
-        begin_pause(sandbox)
+        _begin_pause(sandbox)
     return sandbox
 
 
-def begin_pause(sandbox: Sandbox) -> None:
+def _begin_pause(sandbox: Sandbox) -> None:
     """Until the snapshot's size is known, its memory stands in for it."""
     transitions.move(sandbox, state=State.PAUSING, snapshot_id=new_id(), snapshot_mib=sandbox.memory_mib, error="")
 
 
 def paused_mib(beside: Sandbox) -> int:
     """The disk that its owner's other paused sandboxes take."""
-    rows = Sandbox.objects.filter(state__in=UNFINISHED).values_list("pk", "owner", "snapshot_mib")
-    return sum(size for pk, owner, size in rows if owner == beside.owner_id and pk != beside.pk)
+    rows = Sandbox.objects.filter(state__in=UNFINISHED, owner=beside.owner_id).exclude(pk=beside.pk)
+    return rows.aggregate(size=Sum("snapshot_mib"))["size"] or 0
 
 
-@service
+@guarded
 def resume(caller: Caller, id: str, timeout: int | None = None) -> Sandbox:
-    sandbox = own(caller, id, State.PAUSED)
-    timeout = _recheck(caller, sandbox, timeout)
-    _require_place(caller)
-    caller.record("sandbox.resuming", **sandbox.event_fields, timeout=timeout)
-    afresh = {"attempts": 0, "interruptions": 0, "error": ""}
-    transitions.move(sandbox, state=State.QUEUED, timeout=timeout, token_id=caller.token_id, **afresh)
+    """Queue a paused sandbox to run again, for `timeout` seconds or else for its own timeout."""
+    checked_at = generation.current()
+    timeout = _recheck(caller, own(caller, id, State.PAUSED), timeout)
+    with write_lock():
+        sandbox = own(caller, id, State.PAUSED)
+        requests.confirm(caller, sandbox, checked_at)
+        _require_place(caller)
+        caller.record("sandbox.resuming", **sandbox.event_fields, timeout=timeout)
+        afresh = {"attempts": 0, "interruptions": 0, "error": ""}
+        transitions.move(sandbox, state=State.QUEUED, timeout=timeout, token_id=caller.token_id, **afresh)
     return sandbox
 
 
-@service
+@guarded
 def fork(caller: Caller, id: str, count: int = 1, timeout: int | None = None) -> list[Sandbox]:
-    """Copies of a running or paused sandbox. A running one is copied as it is when the first copy starts."""
+    """Queue copies of a running or paused sandbox. They start whether or not it is then paused or destroyed."""
     schemas.validate(count, FORK_COUNT, "count")
+    checked_at = generation.current()
     parent = own(caller, id, State.RUNNING, State.PAUSED)
-    fields = {
-        **{name: getattr(parent, name) for name in INHERITED},
-        "timeout": _recheck(caller, parent, timeout),
-        "snapshot_id": parent.snapshot_id or new_id(),
-        "owner_name": caller.name,
-        "token_id": caller.token_id,
-    }
-    _require_place(caller, count)
-    copies = [Sandbox(kind=Kind.SANDBOX, owner=caller.account, parent=parent.id, **fields) for _ in range(count)]
-    caller.record("sandbox.forked", **parent.event_fields, copies=[copy.id for copy in copies])
-    for copy in copies:
-        _queue(caller, copy, "sandbox.created", parent=parent.id)
+    inherited = {name: getattr(parent, name) for name in INHERITED}
+    asked = {"timeout": _recheck(caller, parent, timeout), "owner_name": caller.name, "token_id": caller.token_id}
+    copies = [Sandbox(kind=Kind.SANDBOX, owner=caller.account, parent=id, **inherited, **asked) for _ in range(count)]
+    at_once, entry = max(FORK_BATCH_BYTES // len(json.dumps(inherited)), 1), keywords.entry(copies[0])
+    made = 0
+    try:
+        while batch := copies[made : made + at_once]:
+            with write_lock():
+                requests.confirm(caller, batch[0], checked_at)
+                _require_place(caller, count - made)
+                _name_source(batch, transitions.current(id), copies[0].snapshot_id)
+                if not made:
+                    caller.record("sandbox.forked", **parent.event_fields, copies=[copy.id for copy in copies])
+                Sandbox.objects.bulk_create(batch)
+                Listing.objects.bulk_create(Listing(sandbox=copy, **entry) for copy in batch)
+                _announce(caller, batch, parent=id)
+            made += len(batch)
+    except Problem as error:
+        why = f"not all copies could be made: {error}"
+        batches.write_each(copies[:made], lambda copy: transitions.end(copy.id, State.ERROR, why))
+        raise
     return copies
 
 
+def _name_source(copies: list[Sandbox], parent: Sandbox | None, earlier_snapshot: str) -> None:
+    """Say what the copies are restored from. All batches of one fork share a snapshot for as long as it is kept."""
+    sharing = Sandbox.objects.filter(state__in=(State.QUEUED, State.STARTING), snapshot_id=earlier_snapshot)
+    if earlier_snapshot and (shared := sharing.values_list("snapshot_id", "source_vm").first()):
+        source = shared
+    elif parent and parent.state == State.PAUSED:
+        source = parent.snapshot_id, ""
+    elif parent and parent.state in (State.RUNNING, State.PAUSING):
+        source = new_id(), parent.vm_id
+        host.require_room(room.to_save(parent.shape))
+    else:
+        raise Conflict(f"sandbox {copies[0].parent} is no longer running or paused")
+    for copy in copies:
+        copy.snapshot_id, copy.source_vm = source
+
+
 def _recheck(caller: Caller, sandbox: Sandbox, timeout: int | None) -> int:
-    """Hold a saved sandbox to the role as it is now, and return its timeout."""
-    if timeout is not None:
-        schemas.validate(timeout, requests.TIMEOUT, "timeout")
+    """Hold a saved sandbox to the role as it is now, and return the timeout for its next run."""
+    if timeout is None:
+        timeout = min(sandbox.timeout, host.in_force(caller.role).limits["timeout"])
+    schemas.validate(timeout, requests.TIMEOUT, "timeout")
     asked = {name: getattr(sandbox, name) for name in ("image", "profile", "secrets", *BOUNDS)}
-    resolved = bounds.resolve(caller, {**asked, "timeout": timeout}, host.limits())
+    bounds.resolve(caller, {**asked, "timeout": timeout}, host.limits())
     grants.check(sandbox.profile, sandbox.secrets)
-    return resolved["timeout"]
+    return timeout
 
 
 def _require_place(caller: Caller, count: int = 1) -> None:
     """Sandboxes hold their places for long, so one beyond the role's concurrency is refused rather than queued."""
     host.require_open()
-    held = work.count_own(caller, Kind.SANDBOX, State.QUEUED, *ACTIVE)
+    held = work.own_rows(caller, Kind.SANDBOX, State.QUEUED, *ACTIVE).count()
     bounds.check(caller.role, "concurrent", held + count, host.limits())
 
 
-def _queue(caller: Caller, sandbox: Sandbox, kind: str, **detail: Any) -> None:
-    sandbox.save()
-    caller.record(kind, **sandbox.event_fields, detail={**requests.summary(sandbox), **detail})
-    transaction.on_commit(lambda: transitions.announce(sandbox))
+def _announce(caller: Caller, sandboxes: list[Sandbox], **detail: Any) -> None:
+    """Record new sandboxes, all made from one request, and wake the worker."""
+    detail = {**requests.summary(sandboxes[0]), **detail}
+    who = {"actor": caller.name, "token": caller.token_id, "source": caller.source}
+    chain.append({"kind": "sandbox.created", **who, **one.event_fields, "detail": detail} for one in sandboxes)
+    transaction.on_commit(lambda: bells.ring("work", "worker"))

@@ -2,18 +2,21 @@
 
 import hashlib
 import json
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any
 
-from django.db import transaction
+from django.db import connection, transaction
+from django.db.models import Count, Sum
 
-from appliance import schemas
+from appliance import environment, schemas
 from appliance.access import bounds
 from appliance.access.callers import Caller, guarded
 from appliance.errors import Conflict, Fault, Invalid, TooMany
-from appliance.sandboxes import host, requests, transitions, uploads, work
-from appliance.sandboxes.models import InputFile, Kind, Sandbox
+from appliance.sandboxes import host, keywords, requests, transitions, uploads, work
+from appliance.sandboxes.models import InputFile, Kind, Sandbox, Upload
 from appliance.sandboxes.states import State
+from appliance.store import generation
+from appliance.store.transactions import write_lock
 
 IDEMPOTENCY_KEY = {"type": "string", "maxLength": 255}
 
@@ -26,36 +29,51 @@ def submit(caller: Caller, request: Mapping[str, Any], idempotency_key: str = ""
     schemas.validate(idempotency_key, IDEMPOTENCY_KEY, "Idempotency-Key")
     if not request["command"][0]:
         raise Invalid(faults=[Fault("the program's name is empty", "command[0]")])
-    request_hash = hashlib.sha256(json.dumps(request, sort_keys=True).encode()).hexdigest()
+    encoded = json.dumps(request, sort_keys=True).encode()
+    request_hash = hashlib.sha256(encoded).hexdigest()
+    if earlier := _earlier(caller, idempotency_key, request_hash):
+        return earlier
 
-    with transaction.atomic():
-        if idempotency_key and (earlier := _earlier(caller, idempotency_key, request_hash)):
+    checked_at, files = generation.current(), request.get("files", ())
+    task = requests.build(caller, Kind.TASK, request)
+    task.idempotency_key, task.request_hash, task.request_bytes = idempotency_key, request_hash, len(encoded)
+    task.command, task.artifact_globs, task.input_count = request["command"], request.get("artifacts", []), len(files)
+    task.workdir, task.root = request.get("workdir", ""), request.get("root", False)
+    task.stdin = request.get("stdin", False)
+    _check_files(caller, files)
+    host.require_open()
+    detail = {"command": keywords.shortened(task.command), "root": task.root, **requests.summary(task)}
+    if not idempotency_key:  # A refusal need not wait for the lock. With a key, a twin may hold the last place.
+        _require_place_in_queue(caller, task)
+
+    with write_lock():
+        if earlier := _earlier(caller, idempotency_key, request_hash):
             return earlier
-        task = requests.build(caller, Kind.TASK, request)
-        inputs = [_input(caller, file, f"files[{index}]") for index, file in enumerate(request.get("files", ()))]
+        requests.confirm(caller, task, checked_at)
         host.require_open()
-        _require_place_in_queue(caller)
-
-        task.idempotency_key, task.request_hash = idempotency_key, request_hash
-        task.command, task.artifact_globs = request["command"], request.get("artifacts", [])
-        task.workdir, task.root = request.get("workdir", ""), request.get("root", False)
+        _require_place_in_queue(caller, task)
         task.save()
-        for file in inputs:
-            file.sandbox = task
-        InputFile.objects.bulk_create(inputs)
-        detail = {"command": requests.shortened(task.command), "root": task.root, **requests.summary(task)}
-        caller.record("task.submitted", **task.event_fields, detail=detail)
+        _save_files(caller, task, files)
+        caller.record("task.submitted", **task.event_fields, detail=detail | ({"stdin": True} if task.stdin else {}))
         transaction.on_commit(lambda: transitions.announce(task))
     return task
 
 
-def _require_place_in_queue(caller: Caller) -> None:
-    most = bounds.limit(caller.role, "queued", host.limits()) or 0
-    if work.count_own(caller, Kind.TASK, State.QUEUED) >= most:
-        raise TooMany(f'"{caller.name}" is at its limit of {most} queued tasks; submit this one when some have started')
+def _require_place_in_queue(caller: Caller, task: Sandbox) -> None:
+    most, most_mib = bounds.limit(caller.role, "queued", host.limits()) or 0, environment.integer("MAX_QUEUED_MIB", 64)
+    held = work.own_rows(caller, Kind.TASK, State.QUEUED).aggregate(tasks=Count("pk"), size=Sum("request_bytes"))
+    if held["tasks"] >= most:
+        limit = f"{most} queued tasks"
+    elif held["tasks"] and held["size"] + task.request_bytes > most_mib * host.MIB:
+        limit = f"{most_mib} MiB of queued commands, variables and inline files"
+    else:
+        return
+    raise TooMany(f'"{caller.name}" is at its limit of {limit}; submit this one when some have started')
 
 
 def _earlier(caller: Caller, key: str, request_hash: str) -> Sandbox | None:
+    if not key:
+        return None
     keyed = Sandbox.objects.exclude(idempotency_key="")  # Spelled out so that the partial index serves.
     task = keyed.filter(owner=caller.account.pk, idempotency_key=key).first()
     if task and task.request_hash != request_hash:
@@ -63,10 +81,25 @@ def _earlier(caller: Caller, key: str, request_hash: str) -> Sandbox | None:
     return task
 
 
-def _input(caller: Caller, file: Mapping[str, str], field: str) -> InputFile:
-    if ("text" in file) == ("upload" in file):
-        raise Invalid(faults=[Fault("needs either `text` or `upload`", field)])
-    upload = uploads.get(caller, file["upload"], f"{field}.upload") if "upload" in file else None
-    if not (upload and upload.is_tar) and file["path"].rpartition("/")[2] in ("", ".", ".."):
-        raise Invalid(faults=[Fault("names a folder; give the file's own name too", f"{field}.path")])
-    return InputFile(path=file["path"], text=file.get("text", ""), upload=upload)
+def _check_files(caller: Caller, files: Sequence[Mapping[str, str]]) -> None:
+    named = {file["upload"] for file in files if "upload" in file}
+    is_tar = dict(Upload.objects.filter(id__in=named, owner=caller.account.pk).values_list("id", "is_tar"))
+    for index, file in enumerate(files):
+        if ("text" in file) == ("upload" in file):
+            raise Invalid(faults=[Fault("needs either `text` or `upload`", f"files[{index}]")])
+        if "upload" in file and file["upload"] not in is_tar:
+            is_tar[file["upload"]] = uploads.get(caller, file["upload"], f"files[{index}].upload").is_tar
+        if not is_tar.get(file.get("upload", "")) and file["path"].rpartition("/")[2] in ("", ".", ".."):
+            raise Invalid(faults=[Fault("names a folder; give the file's own name too", f"files[{index}].path")])
+
+
+def _save_files(caller: Caller, task: Sandbox, files: Sequence[Mapping[str, str]]) -> None:
+    if not files:
+        return
+    _check_files(caller, files)  # An upload may have been deleted meanwhile.
+    # For a thousand files, `bulk_create` would hold the write lock several times as long.
+    with connection.cursor() as cursor:
+        cursor.executemany(
+            f"INSERT INTO {InputFile._meta.db_table} (sandbox_id, path, text, upload_id) VALUES (%s, %s, %s, %s)",
+            [(task.pk, file["path"], file.get("text", ""), file.get("upload")) for file in files],
+        )

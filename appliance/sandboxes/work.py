@@ -1,39 +1,84 @@
 """What tasks and sandboxes have in common for a caller: seeing them, waiting for them, and ending them."""
 
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 
-from django.db.models import QuerySet
+from django.db.models import Q, QuerySet
 
+from appliance import schemas
 from appliance.access import bounds
-from appliance.access.callers import Caller, service
+from appliance.access.callers import Caller, guarded
 from appliance.access.models import Account
 from appliance.errors import NotFound
-from appliance.sandboxes import transitions
+from appliance.sandboxes import keywords, transitions
 from appliance.sandboxes.models import Kind, Sandbox
 from appliance.sandboxes.states import UNFINISHED, State
 from appliance.store import bells
+from appliance.store.transactions import write_lock
 
 LONGEST_WAIT = 60
 PERMISSIONS: dict[str, str] = {Kind.TASK: "tasks.submit", Kind.SANDBOX: "sandboxes.create"}
 RECHECK_SECONDS = 2  # In case a bell is lost.
+SEES_ALL = ("work.view_all", "audit.view")
+MOST_USES = 100
+
+TEXT = {
+    "type": "string",
+    "maxLength": 200,
+    "description": "Words, in any letter case. Each must begin the id, or be a part of the command, of a label, or of "
+    "the name of the owner, the profile or the image.",
+}
+LABELS = schemas.array(
+    {"type": "string", "maxLength": 1200},
+    64,
+    description="`KEY=VALUE`, or `KEY` for any value. All must match exactly.",
+)
 
 
 def visible(caller: Caller, kind: str | None = None) -> QuerySet[Sandbox]:
     """The one place that decides who sees which work."""
     found = Sandbox.objects.filter(kind=kind) if kind else Sandbox.objects.all()
-    return found if caller.can("work.view_all", "audit.view") else found.filter(owner=caller.account.pk or 0)
+    return found if caller.can(*SEES_ALL) else found.filter(owner=caller.account.pk or 0)
 
 
-def search(caller: Caller, kind: str, *, state: str = "", owner: str = "", profile: str = "") -> QuerySet[Sandbox]:
+def search(
+    caller: Caller,
+    kind: str,
+    *,
+    state: str = "",
+    owner: str = "",
+    profile: str = "",
+    text: str = "",
+    labels: Sequence[str] = (),
+) -> QuerySet[Sandbox]:
+    """The visible work that passes every filter. `TEXT` and `LABELS` say what those two match."""
+    schemas.validate({"q": text, "label": list(labels)}, schemas.record({"q": TEXT, "label": LABELS}))
     filters = {"state": state, "owner_name": owner, "profile": profile}
     found = visible(caller, kind).filter(**{name: value for name, value in filters.items() if value})
+    for word in text.casefold().split():
+        found = found.filter(Q(listing__text__contains=word) | Q(id__startswith=word))
+    for label in filter(None, labels):
+        found = found.filter(listing__labels__contains=keywords.label_digest(label))
     return found.defer("artifacts", "env", "image_config")
 
 
 def get(caller: Caller, kind: str | None, id: str) -> Sandbox:
+    return _one(visible(caller, kind), kind, id)
+
+
+def get_to_end(caller: Caller, kind: str, id: str) -> Sandbox:
+    """The work, if the caller may end it. `work.contain` alone reaches anyone's, but learns nothing of its request."""
+    sandbox = _one(Sandbox.objects.filter(kind=kind) if caller.can("work.contain") else visible(caller, kind), kind, id)
+    if not owns(caller, sandbox):
+        caller.require("work.contain")
+        if not caller.can(*SEES_ALL):
+            vars(sandbox).update(command=[], secrets=[], labels={}, narrowing={}, env={}, error="")
+    return sandbox
+
+
+def _one(among: QuerySet[Sandbox], kind: str | None, id: str) -> Sandbox:
     try:
-        return visible(caller, kind).get(id=id)
+        return among.get(id=id)
     except Sandbox.DoesNotExist:
         raise NotFound(f'there is no {kind or "task or sandbox"} "{id[:100]}"') from None
 
@@ -42,10 +87,8 @@ def owns(caller: Caller, sandbox: Sandbox) -> bool:
     return sandbox.owner_id is not None and sandbox.owner_id == caller.account.pk
 
 
-def count_own(caller: Caller, kind: str, *states: str) -> int:
-    # Counted here, so that the database takes the index of states and not that of the owner's whole history.
-    rows = Sandbox.objects.filter(state__in=states).values_list("owner", "kind")
-    return list(rows).count((caller.account.pk, kind))
+def own_rows(caller: Caller, kind: str, *states: str) -> QuerySet[Sandbox]:
+    return Sandbox.objects.filter(state__in=states, owner=caller.account.pk or 0, kind=kind)
 
 
 def why_not(owner: Account | None, sandbox: Sandbox) -> str:
@@ -77,24 +120,26 @@ def wait_until(caller: Caller, kind: str, id: str, reached: Callable[[Sandbox], 
     return sandbox
 
 
-@service
+@guarded
 def end(caller: Caller, kind: str, id: str, why: str = "") -> Sandbox:
     """Cancel a task or destroy a sandbox. For one that has ended already, this does nothing."""
-    sandbox = get(caller, kind, id)
-    if not owns(caller, sandbox):
-        caller.require("work.contain")
-    if not sandbox.is_final and not sandbox.ending:
-        state = State.CANCELLED if kind == Kind.TASK else State.DESTROYED
-        caller.record(f"{kind}.{state}", **sandbox.event_fields, detail={"why": why} if why else {})
-        transitions.end(id, state, f"{state} by {caller.name}" + (f": {why}" if why else ""))
-        sandbox.refresh_from_db()
-    return sandbox
+    get_to_end(caller, kind, id)
+    state = State.CANCELLED if kind == Kind.TASK else State.DESTROYED
+    with write_lock():
+        sandbox = transitions.current(id)
+        if sandbox and not sandbox.is_final and not sandbox.ending:
+            caller.record(f"{kind}.{state}", **sandbox.event_fields, detail={"why": why} if why else {})
+            transitions.end(id, state, ended_by=caller.name, end_reason=why)
+    return get_to_end(caller, kind, id)
 
 
 def uses(kind: str, name: str) -> Iterator[str]:
     """The unfinished work that uses a profile, a secret or an image."""
-    if kind not in ("profile", "secret", "image"):
+    lookup = {"profile": Q(profile=name), "image": Q(image=name), "secret": Q(secrets__icontains=f'"{name}"')}
+    if kind not in lookup:
         return
-    for sandbox in Sandbox.objects.filter(state__in=UNFINISHED).only("id", "kind", "profile", "secrets", "image"):
-        if name in (sandbox.secrets if kind == "secret" else [getattr(sandbox, kind)]):
+    # As a subquery, this keeps the database from walking the whole history of a profile.
+    unfinished = Sandbox.objects.filter(state__in=UNFINISHED).values("pk")
+    for sandbox in Sandbox.objects.filter(lookup[kind], pk__in=unfinished).only("id", "kind", "secrets")[:MOST_USES]:
+        if kind != "secret" or name in sandbox.secrets:
             yield str(sandbox)

@@ -23,27 +23,16 @@ from appliance.sandboxes.worker.pool import Pool, Spare
 from appliance.sandboxes.worker.reconciler import Reconciler, _has_cpu_to_spare
 from appliance.sandboxes.worker.starter import Starter
 from tests.accounts import CODER, make_caller
+from tests.sandboxes.support import paused, running
 
 pytestmark = pytest.mark.django_db
-
-
-def running(caller, **request):
-    sandbox = services.create(caller, request)
-    transitions.move(sandbox, state="running", vm_id="a" * 20, started_at=timezone.now(), deadline=timezone.now())
-    return sandbox
-
-
-def paused(caller, **request):
-    sandbox = running(caller, **request)
-    transitions.move(sandbox, state="paused", vm_id="", snapshot_id="b" * 20, snapshot_mib=100)
-    return sandbox
 
 
 def test_of_two_moves_that_race_one_wins(agent):
     task = tasks.submit(agent, {"command": ["true"]})
     stale = Sandbox.objects.get(id=task.id)
     assert transitions.end(task.id, "cancelled")
-    assert not transitions.move(stale, state="starting")
+    assert not transitions.move(stale, state="starting", vm_id="a" * 20)
     assert not transitions.end(task.id, "stopped")
     assert Sandbox.objects.get(id=task.id).state == "cancelled"
 
@@ -51,7 +40,7 @@ def test_of_two_moves_that_race_one_wins(agent):
 def test_only_running_work_has_a_grant(agent):
     sandbox = services.create(agent, {"profile": "coding", "secrets": ["llm-key"]})
     for state in ("queued", "starting", "running", "pausing", "paused", "destroyed"):
-        transitions.move(sandbox, state=state)
+        Sandbox.objects.update(state=state)
         assert [grant.sandbox for grant in Source().load().grants] == [sandbox.id] * (state == "running")
 
 
@@ -61,7 +50,7 @@ def test_others_work_is_hidden_and_watching_is_not_containing(agent, other_agent
         work.end(other_agent, "task", id)
     with pytest.raises(Forbidden, match=r"work\.contain"):
         work.end(auditor, "task", id)
-    assert work.end(operator, "task", id, "why not").error == "cancelled by operator: why not"
+    assert work.end(operator, "task", id, "why not").state == "cancelled"
 
 
 def test_extending_again_and_again_does_not_outlast_the_role(agent):
@@ -92,11 +81,11 @@ def test_paused_sandboxes_count_against_the_roles_disk(coder):
 def test_a_sandbox_whose_snapshot_turns_out_too_large_runs_on(coder, monkeypatch):
     caller = make_caller("hoarder", CODER | {"limits": {"paused_mib": 600}})
     sandbox = running(caller)
-    transitions.move(sandbox, deadline=timezone.now() + timedelta(hours=1))
+    vm_id = sandbox.vm_id
     monkeypatch.setattr(pause, "_save", lambda _: 601 << 20)
     pause.pause(services.pause(caller, sandbox.id))
     sandbox.refresh_from_db()
-    assert (sandbox.state, sandbox.vm_id, sandbox.snapshot_id) == ("running", "a" * 20, "")
+    assert (sandbox.state, sandbox.vm_id, sandbox.snapshot_id) == ("running", vm_id, "")
     assert "paused_mib 601 is over the limit" in sandbox.error
 
 
@@ -164,6 +153,7 @@ def test_resume_checks_the_role_as_it_is_now(agent, system):
 
 def test_a_paused_sandbox_expires(agent, monkeypatch):
     sandbox = paused(agent)
+    transitions.move(sandbox, deadline=timezone.now())
     monkeypatch.setattr("appliance.machines.client.Launcher._call", lambda *_, **__: [])
     monkeypatch.setattr("appliance.machines.client.Launcher.status", lambda _: None)
     Reconciler().tick(0)
@@ -204,7 +194,7 @@ def test_retention_removes_old_outputs_and_keeps_the_record(agent):
     for task, age in ((old, 31), (new, 29)):
         task.folder.mkdir()
         (task.folder / "stdout").write_text("kept")
-        transitions.move(task, state="succeeded", ended_at=timezone.now() - timedelta(days=age))
+        transitions.move(task, state="cancelled", ended_at=timezone.now() - timedelta(days=age))
     upkeep.prune_outputs(timezone.now())
     assert (old.folder.exists(), outputs.read(new, "stdout", 0)) == (False, b"kept")
     with pytest.raises(NotFound, match="retention"):

@@ -12,6 +12,7 @@ from appliance.machines.guest import GuestFault
 from appliance.sandboxes import host, outfit, services, tasks, transitions
 from appliance.sandboxes.worker import provision, reconciler, steps
 from appliance.sandboxes.worker.pool import Pool
+from tests.sandboxes.support import paused, running
 
 pytestmark = pytest.mark.django_db
 
@@ -73,22 +74,22 @@ def test_a_step_of_the_clock_just_after_the_start_leaves_the_timeout_as_it_was(a
     monkeypatch.setattr(timezone, "now", lambda: stepped)
     monkeypatch.setattr(reconciler.Follower, "start", lambda follower: None)
     for seconds, ending in ((task.timeout - 60, ""), (task.timeout, "timed_out")):
-        reconciler.Reconciler()._advance(task, [task], time.monotonic() + seconds)
+        reconciler.Reconciler()._advance(task, time.monotonic() + seconds)
         task.refresh_from_db()
         assert task.ending == ending
 
 
 def test_a_resume_begins_with_no_failures_counted(agent):
-    sandbox = services.create(agent, {})
-    transitions.move(sandbox, state="paused", snapshot_id="b" * 20, attempts=3, interruptions=9)
+    sandbox = paused(agent)
+    transitions.move(sandbox, attempts=3, interruptions=9)
     resumed = services.resume(agent, sandbox.id)
     assert (resumed.state, resumed.attempts, resumed.interruptions) == ("queued", 0, 0)
 
 
 def test_an_overdue_sandboxs_vm_is_given_no_time_rather_than_less(agent, machines, monkeypatch):
-    sandbox, queued = services.create(agent, {}), []
-    transitions.move(sandbox, state="running", vm_id="a" * 20, deadline=timezone.now() - timedelta(hours=1))
+    sandbox = running(agent)
+    transitions.move(sandbox, deadline=timezone.now() - timedelta(hours=1))
     machines.launcher.machines.return_value = [SimpleNamespace(id=sandbox.vm_id, alive=True, deadline=time.time())]
-    monkeypatch.setattr(steps, "dispatch", lambda *step: queued.append(step))
+    monkeypatch.setattr(steps, "dispatch", lambda step, key: step.call_local(key))
     reconciler.Reconciler()._survey([sandbox])
-    assert queued == [(steps.set_time_left, sandbox.vm_id, 0)]
+    machines.launcher.set_time_left.assert_called_once_with(sandbox.vm_id, 0)

@@ -91,7 +91,7 @@ def test_a_paused_sandbox_holds_no_vm_and_survives_a_restart(appliance, agent, s
     paused = agent.post(f"sandboxes/{id}/pause/")
     assert paused["state"] == "paused"
     assert paused["snapshot_mib"] > 0
-    eventually(lambda: not appliance.launcher.machines())
+    eventually(lambda: not appliance.used_vms())
 
     appliance.stop()
     appliance.start()

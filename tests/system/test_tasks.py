@@ -120,7 +120,7 @@ class TestHostileGuests:
     def the_next_task_runs_and_nothing_is_left(self, appliance, agent):
         yield
         assert agent.run("echo fine").stdout == "fine\n"
-        eventually(lambda: not appliance.launcher.machines())
+        eventually(lambda: not appliance.used_vms())
 
     def test_output_one_byte_over_the_cap_keeps_its_start_and_the_exit_code(self, agent):
         id = agent.submit("echo start; head -c $((64 * 1024 * 1024 - 5)) /dev/zero; exit 5")

@@ -1,6 +1,7 @@
 """Cursor pages: `results`, and in `next` the address of the page that follows."""
 
-from collections.abc import Callable, Iterable, Mapping, Sequence
+import json
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any
 
 from django.core.exceptions import ValidationError
@@ -10,9 +11,15 @@ from rest_framework.response import Response
 
 from appliance import schemas
 from appliance.errors import Fault, Invalid
+from appliance.store.transactions import snapshot
+
+PAGE_BYTES = 4 << 20
+_ROWS_AT_ONCE = 20
 
 PAGE_QUERY: dict[str, schemas.Schema] = {
-    "limit": schemas.integer(1, 1000, default=100, description="The most results on one page."),
+    "limit": schemas.integer(
+        1, 1000, default=100, description="The most results on one page. A page also ends at 4 MiB."
+    ),
     "cursor": {"type": "string", "maxLength": 200, "description": "Where the page starts. Take it from `next`."},
 }
 
@@ -34,19 +41,37 @@ def page(
             objects = objects.filter(**{f"{field}__{'lt' if order[0] == '-' else 'gt'}": cursor})
         except (ValueError, ValidationError):
             raise Invalid(faults=[Fault("is not one that `next` gave", "cursor")]) from None
-    return cut_page(request, list(objects.order_by(order)[: limit + 1]), limit, show, field)
+    with snapshot():
+        return cut_page(request, _rows(objects.order_by(order), limit + 1), limit, show, field)
+
+
+def _rows(objects: QuerySet[Any], most: int) -> Iterator[Any]:
+    """Read the rows a few at a time, since each may be large and the page may be full after the first of them."""
+    keys = list(objects.values_list("pk", flat=True)[:most])
+    for start in range(0, len(keys), _ROWS_AT_ONCE):
+        yield from objects.filter(pk__in=keys[start : start + _ROWS_AT_ONCE])
 
 
 def cut_page(
-    request: HttpRequest, found: Sequence[Any], limit: int, show: Callable[[Any], Any], key: str, marker: str = "cursor"
+    request: HttpRequest, found: Iterable[Any], limit: int, show: Callable[[Any], Any], key: str, marker: str = "cursor"
 ) -> Response:
-    """The first `limit` of `found`. If there are more, `next` has the last one's attribute `key` as its `marker`."""
-    following = None
-    if len(found) > limit:
-        query = request.GET.copy()
-        query[marker] = str(getattr(found[limit - 1], key))
-        following = request.build_absolute_uri(f"{request.path}?{query.urlencode()}")
-    return Response({"results": [show(item) for item in found[:limit]], "next": following})
+    """The first `limit` of `found`, or as many as fit into `PAGE_BYTES`, but at least one.
+
+    If there are more, `next` has the last one's attribute `key` as its `marker`.
+    """
+    results: list[Any] = []
+    size, last, following = 0, None, None
+    for item in found:
+        shown = show(item)
+        size += len(json.dumps(shown, default=str))
+        if len(results) == limit or (results and size > PAGE_BYTES):
+            query = request.GET.copy()
+            query[marker] = str(getattr(last, key))
+            following = request.build_absolute_uri(f"{request.path}?{query.urlencode()}")
+            break
+        results.append(shown)
+        last = item
+    return Response({"results": results, "next": following})
 
 
 def only_page(results: Iterable[Any], status: int = 200) -> Response:

@@ -23,8 +23,9 @@ FIELDS = {
 }
 SANDBOX = schemas.complete(FIELDS)
 EXTEND = schemas.record({"timeout": {**requests.TIMEOUT, "description": "Seconds from now."}}, ["timeout"])
-RESUME = schemas.record({"timeout": requests.TIMEOUT})
-FORK = schemas.record({"count": services.FORK_COUNT, "timeout": requests.TIMEOUT})
+_OWN_TIMEOUT = {**requests.TIMEOUT, "description": "Seconds. Left out, the sandbox's own timeout, within the role."}
+RESUME = schemas.record({"timeout": _OWN_TIMEOUT})
+FORK = schemas.record({"count": services.FORK_COUNT, "timeout": _OWN_TIMEOUT})
 
 
 def show(sandbox: Sandbox) -> dict[str, Any]:
@@ -35,6 +36,10 @@ def show(sandbox: Sandbox) -> dict[str, Any]:
         "on_timeout": sandbox.on_timeout,
         "snapshot_mib": sandbox.snapshot_mib,
     }
+
+
+def _thwarted(sandbox: Sandbox) -> Conflict:
+    return Conflict(": ".join(filter(None, [f"sandbox {sandbox.id} is {sandbox.state}", sandbox.error])))
 
 
 class Steering(View):
@@ -85,7 +90,7 @@ class Pause(Steering):
     def post(self, request: Request, id: str) -> Response:
         [sandbox] = self.settle(request, lambda: [services.pause(request.caller, id)])
         if sandbox.state not in (State.PAUSING, State.PAUSED):
-            raise Conflict(f"sandbox {id} is {sandbox.state}: {sandbox.error}")
+            raise _thwarted(sandbox)
         return Response(show(sandbox))
 
 
@@ -95,7 +100,7 @@ class Resume(Steering):
         timeout = self.body(RESUME).get("timeout")
         [sandbox] = self.settle(request, lambda: [services.resume(request.caller, id, timeout)])
         if sandbox.state == State.PAUSED or sandbox.is_final:
-            raise Conflict(f"sandbox {id} is {sandbox.state}: {sandbox.error}")
+            raise _thwarted(sandbox)
         return Response(show(sandbox))
 
 

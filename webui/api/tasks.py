@@ -26,7 +26,10 @@ FIELDS = {
     "truncated": BOOLEAN,
 }
 TASK = schemas.complete(FIELDS)
-ARTIFACT = schemas.record({"path": STRING, "size": INTEGER}, ["path", "size"])
+ARTIFACT = schemas.record(
+    {"path": STRING, "size": INTEGER, "executable": BOOLEAN, "link_target": STRING, "has_content": BOOLEAN},
+    ["path", "size"],
+)
 OFFSET = schemas.integer(0, default=0, description="The byte to start at.")
 STREAM_SECONDS = 3600
 KEEPALIVE_SECONDS = 5
@@ -69,8 +72,7 @@ class Cancel(View):
     @describe("Cancel a task", body=shared.WHY, reply=TASK)
     def post(self, request: Request, id: str) -> Response:
         """Its egress is cut at once. It becomes `cancelled` when its output and artifacts have been collected."""
-        work.end(request.caller, Kind.TASK, id, self.body(shared.WHY).get("why", ""))
-        return Response(show(work.get(request.caller, Kind.TASK, id)))
+        return Response(show(work.end(request.caller, Kind.TASK, id, self.body(shared.WHY).get("why", ""))))
 
 
 class Output(View):

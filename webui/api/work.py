@@ -2,13 +2,12 @@
 
 from collections.abc import Iterator
 from contextlib import contextmanager
-from datetime import datetime
 from typing import Any
 
 from appliance import schemas
 from appliance.sandboxes import work, workspace
 from appliance.sandboxes.models import Sandbox
-from appliance.sandboxes.states import State
+from appliance.sandboxes.states import PHASES, State
 from appliance.schemas import INTEGER, STRING, TIME, nullable
 from webui.api.base import PAGE_QUERY, Request, Response, page, slot
 
@@ -16,6 +15,8 @@ FIELDS: dict[str, schemas.Schema] = {
     "id": STRING,
     "state": {"enum": State.values},
     "error": nullable(STRING),
+    "ended_by": nullable({**STRING, "description": "Who cancelled or destroyed it, or suspended its owner."}),
+    "end_reason": nullable({**STRING, "description": "The reason that they gave."}),
     "owner": STRING,
     "image": STRING,
     "image_digest": STRING,
@@ -26,12 +27,13 @@ FIELDS: dict[str, schemas.Schema] = {
     **dict.fromkeys(("vcpus", "memory_mib", "disk_mib", "timeout"), INTEGER),
     "created_at": TIME,
     **dict.fromkeys(("started_at", "ended_at", "deadline"), nullable(TIME)),
-    "timings": schemas.record(dict.fromkeys(("queued", "starting", "running"), nullable({"type": "number"}))),
+    "timings": schemas.record(dict.fromkeys(PHASES.values(), nullable({"type": "number"}))),
     "started_from": nullable({**STRING, "description": "pool, restore or boot"}),
 }
 WAIT = {"type": "number", "minimum": 0, "maximum": work.LONGEST_WAIT, "description": "The most seconds to wait."}
 FULL_WAIT = {"wait": {**WAIT, "default": work.LONGEST_WAIT}}
 LIST_QUERY = {**PAGE_QUERY, "state": FIELDS["state"], "owner": schemas.NAME, "profile": schemas.NAME}
+LIST_QUERY |= {"q": work.TEXT, "label": work.LABELS}
 WHY = schemas.record({"why": {"type": "string", "maxLength": 1000}})
 
 _PLAIN = (
@@ -47,21 +49,16 @@ def show(sandbox: Sandbox) -> dict[str, Any]:
         "error": (None if sandbox.ending else sandbox.error) or None,
         "runtime": sandbox.runtime or None,
         "started_from": sandbox.start_kind or None,
-        "timings": {
-            "queued": _seconds(sandbox.created_at, sandbox.claimed_at),
-            "starting": _seconds(sandbox.claimed_at, sandbox.started_at),
-            "running": _seconds(sandbox.started_at, sandbox.ended_at),
-        },
+        "ended_by": sandbox.ended_by or None,
+        "end_reason": sandbox.end_reason or None,
+        "timings": sandbox.timings,
     }
 
 
 def listing(request: Request, query: dict[str, Any], kind: str, shown: Any) -> Response:
     filters = {name: query.get(name, "") for name in ("state", "owner", "profile")}
-    return page(request, query, work.search(request.caller, kind, **filters), shown, "-number")
-
-
-def _seconds(start: datetime | None, end: datetime | None) -> float | None:
-    return round(max((end - start).total_seconds(), 0), 4) if start and end else None
+    found = work.search(request.caller, kind, text=query.get("q", ""), labels=query.get("label", ()), **filters)
+    return page(request, query, found, shown, "-number")
 
 
 @contextmanager

@@ -23,8 +23,6 @@ KILLED = 128 + signal.SIGKILL  # Perhaps by an earlier try at this step.
 
 
 def collect(task: Sandbox) -> None:
-    if not task.ending:
-        return
     state, notes = task.ending, [task.error]
     results: dict[str, Any] = {"artifacts": []}
     spool, drained = Spool(task), task.exit_code is not None

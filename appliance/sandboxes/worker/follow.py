@@ -58,7 +58,9 @@ class Follower(threading.Thread):
                 try:
                     if not started:  # The agent starts an id once, however often and by whom it is asked.
                         user = "root" if task.root else None
-                        guest.start(COMMAND_ID, task.command, user=user, timeout=task.timeout, make_cwd=True)
+                        guest.start(
+                            COMMAND_ID, task.command, user=user, timeout=task.timeout, stdin=task.stdin, make_cwd=True
+                        )
                         started = True
                     if exit := self.spool.pull(guest, LONG_POLL).exit:
                         return exit

@@ -19,11 +19,12 @@ from appliance.access.callers import Caller
 from appliance.errors import Conflict, Forbidden, Invalid, Problem
 from appliance.images import oci
 from appliance.machines.client import LauncherDown
-from appliance.sandboxes import host, services
+from appliance.sandboxes import batches, host, services
 from appliance.sandboxes.models import Image, ImageJob, Sandbox, Upload
 from appliance.sandboxes.queue import huey
 from appliance.sandboxes.states import UNFINISHED, State
 from appliance.store import bells
+from appliance.store.transactions import write_lock
 
 log = logging.getLogger(__name__)
 
@@ -97,7 +98,7 @@ def _carry_out(job: ImageJob) -> None:
             host.require_room(size)
             image = Image(name=job.name, digest=launcher.install_image(converted.path), size=size)
         image.origin, image.config = origin[:200], config
-        with transaction.atomic():
+        with write_lock():
             watch.require_right()
             require_hold(caller, job.name)
             _register(caller, image)
@@ -107,7 +108,7 @@ def _carry_out(job: ImageJob) -> None:
     except Exception as error:
         if not isinstance(error, Problem | OSError):
             log.exception("making the image %s failed", job.name)
-        with transaction.atomic():
+        with write_lock():
             detail = {"job": job.id, "why": str(error)}
             caller.record(
                 "image.failed", actor=job.owner_name, severity="warning", subject=f"image:{job.name}", **detail
@@ -183,7 +184,7 @@ def _end(job: ImageJob, state: State, **outcome: str) -> None:
 
 
 def _update(job: ImageJob, **fields: Any) -> None:
-    with transaction.atomic():
+    with write_lock():
         ImageJob.objects.filter(id=job.id).update(**fields)
     for name, value in fields.items():
         setattr(job, name, value)
@@ -197,6 +198,4 @@ def _sweep() -> None:
     for digest in unused:
         launcher.remove_image(digest)
     old = ImageJob.objects.filter(ended_at__lt=timezone.now() - KEPT)
-    if old.exists():
-        with transaction.atomic():
-            old.delete()
+    batches.write_each(old.values_list("id", flat=True), lambda id: old.filter(id=id).delete())

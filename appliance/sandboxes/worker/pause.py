@@ -2,26 +2,20 @@
 
 import math
 from contextlib import suppress
-from datetime import datetime, timedelta
 
-from django.db import transaction
 from django.utils import timezone
 
-from appliance import environment
 from appliance.access import bounds
 from appliance.errors import Problem
 from appliance.machines.client import LauncherDown
 from appliance.sandboxes import host, outfit, services, transitions
 from appliance.sandboxes.models import Sandbox
 from appliance.sandboxes.states import State
-
-
-def paused_until() -> datetime:
-    return timezone.now() + timedelta(seconds=environment.number("PAUSED_SECONDS", 7 * 86400))
+from appliance.store.transactions import write_lock
 
 
 def pause(sandbox: Sandbox) -> None:
-    if sandbox.state != State.PAUSING or sandbox.owner is None:
+    if sandbox.owner is None:
         return
     try:
         size = math.ceil(_save(sandbox) / host.MIB)
@@ -31,8 +25,9 @@ def pause(sandbox: Sandbox) -> None:
     except Problem as error:
         _run_on(sandbox, f"it could not be paused: {error}")
         return
-    with transaction.atomic():
-        if transitions.move(sandbox, state=State.PAUSED, vm_id="", snapshot_mib=size, deadline=paused_until()):
+    until = transitions.paused_until()
+    with write_lock():
+        if transitions.move(sandbox, state=State.PAUSED, vm_id="", snapshot_mib=size, deadline=until):
             transitions.record(sandbox, "paused", snapshot_mib=size)
 
 
@@ -41,7 +36,6 @@ def _save(sandbox: Sandbox) -> int:
     for snapshot in launcher.snapshots():
         if snapshot.id == sandbox.snapshot_id:  # An earlier worker got this far.
             return snapshot.size
-    host.require_room(sandbox.memory_mib * host.MIB)
     return launcher.save(sandbox.vm_id, sandbox.snapshot_id, keep_running=True)
 
 
@@ -52,6 +46,6 @@ def _run_on(sandbox: Sandbox, why: str) -> None:
     with suppress(Problem), host.guest(sandbox.vm_id) as guest:
         guest.wait_ready(10)
         outfit.prepare(guest, sandbox)  # Its clock may have stood still.
-    with transaction.atomic():
+    with write_lock():
         if transitions.move(sandbox, state=State.RUNNING, snapshot_id="", snapshot_mib=0, error=why):
             transitions.record(sandbox, "pause_failed", severity="warning", why=why)

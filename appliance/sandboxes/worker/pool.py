@@ -13,6 +13,7 @@ from dataclasses import dataclass
 
 from appliance import environment
 from appliance.errors import Problem
+from appliance.machines import room
 from appliance.machines.client import Shape
 from appliance.machines.templates import build_template
 from appliance.sandboxes import host
@@ -109,9 +110,10 @@ class Pool:
         try:
             host.require_room()
             if not launcher.has_template(shape):
+                host.require_room(room.to_save(shape))
                 with self._making(shape) as vm_id:
                     build_template(launcher, vm_id, shape)
-            elif not only_template:
+            elif not only_template and len(self._spares) < self.size:
                 with self._making(shape) as vm_id, host.guest(vm_id) as guest:
                     launcher.start(vm_id, shape, time.time() + 2 * LIFETIME)
                     guest.wait_ready(60)

@@ -9,9 +9,10 @@ from django.utils.module_loading import autodiscover_modules
 
 from appliance.audit import forwarding, tallies
 from appliance.sandboxes.queue import huey
-from appliance.sandboxes.worker import upkeep
-from appliance.sandboxes.worker.reconciler import MOST_SLOW_STEPS, Reconciler
+from appliance.sandboxes.worker import leases, upkeep
+from appliance.sandboxes.worker.reconciler import Reconciler
 from appliance.sandboxes.worker.starter import most_starting
+from appliance.sandboxes.worker.steps import MOST_SLOW_STEPS
 from appliance.store import bells
 
 log = logging.getLogger(__name__)
@@ -22,9 +23,10 @@ FOLLOW_SECONDS = 1
 
 def main() -> None:
     autodiscover_modules("images")  # Its Huey tasks.
+    huey.become_consumer()
     bells.listen("worker")
     threading.Thread(target=Reconciler().run, name="reconciler", daemon=True).start()
-    for job in (tallies.catch_up, forwarding.forward):
+    for job in (tallies.catch_up, forwarding.forward, leases.renew):
         threading.Thread(target=_repeat, args=(job,), name=job.__name__, daemon=True).start()
     upkeep.prune()
     workers = most_starting() + MOST_SLOW_STEPS + SPARE_THREADS

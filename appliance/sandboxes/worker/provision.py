@@ -1,29 +1,24 @@
 """Gives a starting sandbox its VM, identity and files. No workload runs before this ends, so it may be repeated."""
 
-import threading
 import time
-from contextlib import suppress
 from datetime import timedelta
 
-from django.db import transaction
 from django.utils import timezone
 
-from appliance.errors import Conflict, NotFound, Problem, Unavailable
-from appliance.machines.client import LauncherDown, Machine
+from appliance.errors import NotFound, Problem, Unavailable
+from appliance.machines.client import LauncherDown
 from appliance.machines.guest import Guest, GuestFault
 from appliance.machines.templates import boot_seconds
 from appliance.sandboxes import host, outfit, transitions, uploads
 from appliance.sandboxes.models import Sandbox
 from appliance.sandboxes.states import State
-from appliance.sandboxes.worker.pause import paused_until
 from appliance.sandboxes.worker.pool import pool
+from appliance.store.transactions import write_lock
 
 ATTEMPTS = 3
 INTERRUPTIONS = 10  # They are seldom the doing of the work, but work that does bring the worker down must end.
 STARTING_SECONDS = 1800
 GRACE_SECONDS = 300  # The launcher ends a VM this long after its deadline, if no worker has.
-
-_forking = threading.Lock()
 
 
 class Unfit(Problem):
@@ -31,8 +26,6 @@ class Unfit(Problem):
 
 
 def provision(sandbox: Sandbox) -> None:
-    if sandbox.state != State.STARTING:
-        return
     try:
         start_kind = _start_vm(sandbox)
         with host.guest(sandbox.vm_id) as guest:
@@ -68,10 +61,7 @@ def _requeue(sandbox: Sandbox, **counts: int) -> None:
 
 
 def _give_up(sandbox: Sandbox, why: str) -> None:
-    if sandbox.started_at:  # It was being resumed, and its snapshot is still good for a later try.
-        transitions.move(sandbox, state=State.PAUSED, vm_id="", deadline=paused_until(), error=why)
-    else:
-        transitions.finish(sandbox, State.ERROR, why)
+    transitions.abandon_start(sandbox, State.ERROR, why)
 
 
 def _start_vm(sandbox: Sandbox) -> str:
@@ -80,32 +70,12 @@ def _start_vm(sandbox: Sandbox) -> str:
         return "pool"
     host.require_room()
     if sandbox.snapshot_id:
-        _restore(sandbox, deadline)
+        host.launcher().restore(sandbox.vm_id, sandbox.snapshot_id, deadline)
         return "restore"
     if host.launcher().start(sandbox.vm_id, sandbox.shape, deadline).restored:
         return "restore"
     pool.want_template(sandbox.shape)
     return "boot"
-
-
-def _restore(sandbox: Sandbox, deadline: float) -> Machine:
-    launcher = host.launcher()
-    if sandbox.parent and not sandbox.started_at:
-        with _forking:
-            if sandbox.snapshot_id not in {snapshot.id for snapshot in launcher.snapshots()}:
-                _snapshot_parent(sandbox)
-    return launcher.restore(sandbox.vm_id, sandbox.snapshot_id, deadline)
-
-
-def _snapshot_parent(copy: Sandbox) -> None:
-    parent = Sandbox.objects.get(id=copy.parent)
-    if parent.state != State.RUNNING:
-        raise Conflict(f"its parent {parent.id} was {parent.state} before it could be copied")
-    host.require_room(parent.memory_mib * host.MIB)
-    host.launcher().save(parent.vm_id, copy.snapshot_id, keep_running=True)
-    with suppress(GuestFault), host.guest(parent.vm_id) as guest:
-        guest.wait_ready(10)
-        outfit.prepare(guest, parent)  # Its clock stood still, and its copies know its randomness.
 
 
 def _await_agent(guest: Guest, sandbox: Sandbox, start_kind: str) -> None:
@@ -137,12 +107,13 @@ def _put_inputs(guest: Guest, task: Sandbox) -> None:
 def _run(sandbox: Sandbox, start_kind: str) -> None:
     now, resumed = timezone.now(), sandbox.started_at is not None
     files = list(sandbox.inputs.values_list("path", flat=True)[:100]) if sandbox.is_task else []
-    with transaction.atomic():
+    with write_lock():
         if transitions.move(
             sandbox,
             state=State.RUNNING,
             start_kind=start_kind,
-            started_at=now,
+            started_at=sandbox.started_at or now,
+            resumed_at=now if resumed else None,
             deadline=now + timedelta(seconds=sandbox.timeout),
             started_monotonic=time.monotonic(),
             snapshot_id="",

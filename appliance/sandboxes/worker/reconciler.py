@@ -6,21 +6,22 @@ It keeps nothing that it could not learn again, so a new worker goes on where a 
 import copy
 import logging
 import time
-from collections.abc import Callable
+from dataclasses import asdict
 from typing import Any
 
-from django.db import DatabaseError, transaction
+from django.db import DatabaseError
 from django.utils import timezone
 
+from appliance import heartbeat
 from appliance.access import bounds
-from appliance.access.models import Account
 from appliance.errors import Unavailable
-from appliance.machines.client import HostStatus, Shape
-from appliance.sandboxes import host, services, transitions, work
-from appliance.sandboxes.models import Image, Sandbox
+from appliance.machines.client import HostStatus, Machine, Shape
+from appliance.sandboxes import host, services, transitions
+from appliance.sandboxes.models import BULKY, Image, Sandbox
 from appliance.sandboxes.states import ACTIVE, UNFINISHED, State
-from appliance.sandboxes.worker import provision, steps
+from appliance.sandboxes.worker import fork, leases, provision, review, steps
 from appliance.sandboxes.worker.follow import Follower, timeout_message
+from appliance.sandboxes.worker.guard import isolated
 from appliance.sandboxes.worker.pool import pool
 from appliance.sandboxes.worker.starter import Starter
 from appliance.store import bells, generation
@@ -31,7 +32,7 @@ TICK_SECONDS = 0.5
 SURVEY_SECONDS = 2.0
 YOUNG_SECONDS = 0.4
 LOW_MEMORY_MIB = 512
-MOST_SLOW_STEPS, MOST_SLOW_STEPS_EACH = 12, 4  # Collecting and pausing, which a guest can draw out; and for one owner.
+FAILING_SECONDS = 10
 
 
 class Reconciler:
@@ -45,23 +46,34 @@ class Reconciler:
         self.surveyed = -SURVEY_SECONDS
 
     def run(self) -> None:
+        heartbeat.beat("reconciler")
+        went_well = time.monotonic()
         with bells.watching("work", "generation") as wait:
             while True:
-                try:
-                    self.tick(time.monotonic())
-                except (Unavailable, DatabaseError, OSError) as error:
-                    log.warning("the worker cannot go on for now: %s", error)
+                if self._try_tick():
+                    went_well = time.monotonic()
+                else:
                     time.sleep(TICK_SECONDS)
-                except Exception:
-                    log.exception("the worker's loop failed, and goes on")
-                    time.sleep(TICK_SECONDS)
+                failing = time.monotonic() - went_well > FAILING_SECONDS
+                heartbeat.beat("reconciler", "it cannot take work forward; its log has the cause" if failing else "")
                 wait(TICK_SECONDS)
 
-    def tick(self, now: float) -> None:
-        active = list(Sandbox.objects.filter(state__in=ACTIVE).defer("env", "labels", "image_config"))
+    def _try_tick(self) -> bool:
         try:
-            for sandbox in active:
-                self._advance(sandbox, active, now)
+            self.tick(time.monotonic())
+        except (Unavailable, DatabaseError, OSError) as error:
+            log.warning("the worker cannot go on for now: %s", error)
+        except Exception:
+            log.exception("the worker's loop failed, and goes on")
+        else:
+            return True
+        return False
+
+    def tick(self, now: float) -> None:
+        active = list(Sandbox.objects.filter(state__in=ACTIVE).defer(*BULKY))
+        copies = list(fork.waiting().defer(*BULKY))  # Read second, so that no VM is missed by both.
+        try:
+            self._advance_all(active, copies, now)
             self._retire_followers(active)
             if self.status is None or now - self.surveyed >= SURVEY_SECONDS:
                 self._survey(active)
@@ -70,22 +82,40 @@ class Reconciler:
             self._review()
             self._tend_pool(active, queue_is_empty)
         finally:
-            self._release_vms(active)
+            self._release_vms(active, copies)
 
-    def _advance(self, sandbox: Sandbox, active: list[Sandbox], now: float) -> None:
-        if sandbox.state == State.STARTING:
-            if not steps.is_busy(sandbox.id):  # Its step was lost, or has just ended, and then this changes nothing.
-                provision.recover(sandbox)
-        elif sandbox.state == State.PAUSING:
-            _dispatch_slow(steps.pause_sandbox, sandbox, active)
-        elif sandbox.ending:
+    def _advance_all(self, active: list[Sandbox], copies: list[Sandbox], now: float) -> None:
+        slow: list[Sandbox] = []
+        with isolated("the count of slow steps"):
+            slow = steps.in_slow_steps()
+        first_copies = {one.snapshot_id: one for one in sorted(copies, key=lambda one: -one.number)}
+        for sandbox in (*first_copies.values(), *active):
+            with isolated(sandbox):
+                if (step := self._advance(sandbox, now)) and steps.has_slow_place(sandbox, slow):
+                    steps.dispatch(step, sandbox.id)
+                    slow.append(sandbox)
+
+    def _advance(self, sandbox: Sandbox, now: float) -> Any:
+        """Do what the row is due if that is quick, or else return the slow step that it is due."""
+        if leases.is_held(sandbox):
+            return None
+        if sandbox.source_vm:
+            return steps.snapshot_parent
+        if sandbox.state == State.PAUSING:
+            return steps.pause_sandbox
+        if sandbox.ending:
             if follower := self.followers.pop(sandbox.id, None):
                 follower.spool.close()
-            _dispatch_slow(steps.collect_task, sandbox, active)
+            return steps.collect_task
+        if sandbox.state == State.STARTING and sandbox.lease:
+            provision.recover(sandbox)  # If its step has only just ended, the row has moved and this changes nothing.
+        elif sandbox.state == State.STARTING:
+            steps.dispatch(steps.provision_sandbox, sandbox.id)
         elif sandbox.is_task:
             self._follow(sandbox, now)
         elif sandbox.deadline and sandbox.deadline <= timezone.now():
-            self._expire(sandbox)
+            services.expire(sandbox)
+        return None
 
     def _follow(self, task: Sandbox, now: float) -> None:
         follower = self.followers.get(task.id)
@@ -95,15 +125,6 @@ class Reconciler:
         if now >= task.started_monotonic + task.timeout:
             transitions.end(task.id, State.TIMED_OUT, timeout_message(task))
 
-    def _expire(self, sandbox: Sandbox) -> None:
-        sandbox.refresh_from_db()  # Its owner may just have extended it.
-        if sandbox.state != State.RUNNING or not sandbox.deadline or sandbox.deadline > timezone.now():
-            return
-        if sandbox.on_timeout == "pause":
-            services.begin_pause(sandbox)
-        else:
-            transitions.finish(sandbox, State.TIMED_OUT, "its deadline passed")
-
     def _retire_followers(self, active: list[Sandbox]) -> None:
         for id in self.followers.keys() - {sandbox.id for sandbox in active}:
             self.followers.pop(id).spool.closed = True
@@ -111,16 +132,8 @@ class Reconciler:
     def _review(self) -> None:
         """After any change of configuration, stop the work that its owner may no longer run."""
         current = generation.current()
-        if current == self.reviewed:
-            return
-        unfinished = Sandbox.objects.filter(state__in=UNFINISHED, ending="")
-        found = list(unfinished.only("id", "kind", "owner", "profile", "secrets", "image"))
-        owners = Account.objects.in_bulk({sandbox.owner_id for sandbox in found if sandbox.owner_id})
-        if barred := {one.id: why for one in found if (why := work.why_not(owners.get(one.owner_id), one))}:
-            with transaction.atomic():  # One commit, however long a suspended agent's queue.
-                for id, why in barred.items():
-                    transitions.end(id, State.STOPPED, why)
-        self.reviewed = current
+        if current != self.reviewed and review.stop_barred():
+            self.reviewed = current
 
     def _survey(self, active: list[Sandbox]) -> None:
         """Find what was lost and what was left over. The launcher is asked first, so that nothing new looks stray."""
@@ -133,14 +146,8 @@ class Reconciler:
         by_id = {machine.id: machine for machine in machines}
         for sandbox in active:
             if sandbox.state == State.RUNNING and not sandbox.ending:
-                machine = by_id.get(sandbox.vm_id)
-                if not (machine and machine.alive):
-                    cause = machine.ended_because if machine else "the appliance or its host was restarted"
-                    transitions.finish(sandbox, State.ERROR, f"its VM was lost: {cause}")
-                elif sandbox.deadline and not sandbox.is_task:
-                    wanted = sandbox.deadline.timestamp() + provision.GRACE_SECONDS
-                    if abs(wanted - machine.deadline) > 10:
-                        steps.dispatch(steps.set_time_left, machine.id, max(wanted - time.time(), 0))
+                with isolated(sandbox):
+                    _check_vm(sandbox, by_id.get(sandbox.vm_id))
 
         pool.drop({machine.id for machine in machines if not machine.alive})
         self.vm_ids |= by_id.keys()
@@ -148,11 +155,14 @@ class Reconciler:
         for snapshot in snapshots:
             if snapshot.id not in named:
                 steps.dispatch(steps.drop_snapshot, snapshot.id)
-        for id in Sandbox.objects.filter(state=State.PAUSED, deadline__lte=timezone.now()).values_list("id", flat=True):
-            transitions.end(id, State.TIMED_OUT, "it was paused for longer than paused sandboxes are kept")
-        too_large = Sandbox.objects.filter(state=State.QUEUED, memory_mib__gt=host.limits()["memory_mib"])
-        for id in too_large.values_list("id", flat=True):
-            transitions.end(id, State.ERROR, "this host no longer has the memory that it asked for")
+        rows = Sandbox.objects.defer(*BULKY)
+        for sandbox in rows.filter(state=State.PAUSED, deadline__lte=timezone.now())[: review.MOST_IN_A_ROUND]:
+            with isolated(sandbox):
+                services.expire(sandbox)
+        too_large = rows.filter(state=State.QUEUED, memory_mib__gt=host.limits()["memory_mib"])
+        for sandbox in too_large[: review.MOST_IN_A_ROUND]:
+            with isolated(sandbox):
+                transitions.abandon_start(sandbox, State.ERROR, "this host no longer has the memory that it asked for")
         base = Image.objects.filter(name=bounds.DEFAULT_NAMES["image"]).first()
         self.default_shape = Shape(base.digest) if base else None
 
@@ -166,11 +176,11 @@ class Reconciler:
         pool.shed(room, shape)
         quiet = queue_is_empty and _has_cpu_to_spare(active)
         if job := pool.next_job(shape, room - pool.memory_mib(), quiet):
-            steps.refill(job)
+            steps.dispatch(steps.refill_pool, steps.POOL, asdict(job))
 
-    def _release_vms(self, active: list[Sandbox]) -> None:
-        """Stop each VM that no row names any longer. Only this thread gives a row a VM, so `active` names them all."""
-        wanted = {sandbox.vm_id for sandbox in active if sandbox.vm_id} | pool.vm_ids()
+    def _release_vms(self, active: list[Sandbox], copies: list[Sandbox]) -> None:
+        """Stop each VM that no row names any longer. If a message is lost, the next survey finds the VM again."""
+        wanted = {one.vm_id for one in active if one.vm_id} | {one.source_vm for one in copies} | pool.vm_ids()
         for vm_id in self.vm_ids - wanted:
             steps.dispatch(steps.destroy_vm, vm_id)
         self.vm_ids = wanted
@@ -180,11 +190,15 @@ def _has_cpu_to_spare(active: list[Sandbox]) -> bool:
     """On a small host, making a spare would slow down the very work that has just taken one."""
     if any(sandbox.state == State.STARTING for sandbox in active):
         return False
-    ages = [abs((timezone.now() - sandbox.started_at).total_seconds()) for sandbox in active if sandbox.started_at]
+    ages = [abs((timezone.now() - one.running_since).total_seconds()) for one in active if one.running_since]
     return sum(age < YOUNG_SECONDS for age in ages) < max(host.starting_limit() // 2, 1)
 
 
-def _dispatch_slow(step: Callable[..., Any], sandbox: Sandbox, active: list[Sandbox]) -> None:
-    owners = [one.owner_name for one in active if one.state != State.STARTING and steps.is_busy(one.id)]
-    if len(owners) < MOST_SLOW_STEPS and owners.count(sandbox.owner_name) < MOST_SLOW_STEPS_EACH:
-        steps.dispatch(step, sandbox.id)
+def _check_vm(sandbox: Sandbox, machine: Machine | None) -> None:
+    if not (machine and machine.alive):
+        cause = machine.ended_because if machine else "the appliance or its host was restarted"
+        transitions.finish(sandbox, State.ERROR, f"its VM was lost: {cause}")
+    elif sandbox.deadline and not sandbox.is_task:
+        wanted = sandbox.deadline.timestamp() + provision.GRACE_SECONDS
+        if abs(wanted - machine.deadline) > 10:
+            steps.dispatch(steps.align_deadline, machine.id)

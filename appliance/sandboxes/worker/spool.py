@@ -1,5 +1,6 @@
 """Copies a task's output from its guest into files. Their sizes are the offsets, so a new worker goes on from there."""
 
+import os
 import threading
 
 from appliance import durable
@@ -17,6 +18,7 @@ class Spool:
         self.task = task
         self.truncated = False
         self._offsets = [size_of(task, stream) for stream in STREAMS]
+        self._sizes = list(self._offsets)
         self._lock = threading.Lock()
         self.closed = False
 
@@ -29,20 +31,20 @@ class Spool:
             parts = ((output.stdout, output.stdout_offset), (output.stderr, output.stderr_offset))
             for index, (data, offset) in enumerate(parts):
                 if data:
-                    self._append(STREAMS[index], data)
+                    self._write(index, data)
                 self._offsets[index] = offset
         if output.stdout or output.stderr:
             bells.ring(self.task.topic, "web")
         return output
 
-    def _append(self, stream: str, data: bytes) -> None:
+    def _write(self, index: int, data: bytes) -> None:
+        """Write at the bytes' own place in the file, so that writing them again changes nothing."""
         host.require_room(len(data))
         self.task.folder.mkdir(exist_ok=True)
-        with open(self.task.folder / stream, "ab", buffering=0) as file:
-            start = file.tell()
-            if file.write(data) != len(data):
-                file.truncate(start)  # The same bytes will be asked for again.
-                raise OSError(f"{file.name} could not be written whole")
+        with open(os.open(self.task.folder / STREAMS[index], os.O_WRONLY | os.O_CREAT, 0o666), "wb") as file:
+            file.seek(self._sizes[index])
+            file.write(data)
+        self._sizes[index] += len(data)
 
     def close(self) -> None:
         """Nothing is written after this, and what was written survives a power cut."""

@@ -3,6 +3,7 @@
 from collections import Counter
 from itertools import count
 
+from django.db import DatabaseError
 from django.utils import timezone
 
 from appliance.access import bounds
@@ -12,7 +13,8 @@ from appliance.machines.model import BOUNDS
 from appliance.sandboxes import host, transitions, work
 from appliance.sandboxes.models import Sandbox, new_id
 from appliance.sandboxes.states import State
-from appliance.sandboxes.worker import admission, steps
+from appliance.sandboxes.worker import admission, fork, review, steps
+from appliance.sandboxes.worker.guard import isolated
 from appliance.sandboxes.worker.pool import pool
 
 SLOW_START_SECONDS = 10  # One that takes longer, as with large files, no longer keeps others from starting.
@@ -37,7 +39,7 @@ class Starter:
         slots = min(at_once - quick, most_starting() - len(starting), limits["concurrent"] - len(active))
         if slots <= 0:
             return False
-        rows = Sandbox.objects.filter(state=State.QUEUED).order_by("number")
+        rows = Sandbox.objects.filter(state=State.QUEUED).exclude(pk__in=fork.waiting().values("pk")).order_by("number")
         queued = [
             admission.Work(id, owner, memory_mib + host.VM_OVERHEAD_MIB, False)
             for id, owner, memory_mib in rows.values_list("id", "owner_name", "memory_mib")
@@ -48,7 +50,7 @@ class Starter:
         owners = {one.name: one for one in Account.objects.filter(name__in={one.owner for one in queued})}
         past_starting = Counter(sandbox.owner_name for sandbox in active if sandbox.state != State.STARTING)
         for chosen in admission.choose(
-            [one for one in queued if one.owner in owners and not steps.is_busy(one.id)],
+            [one for one in queued if one.owner in owners],
             [_holding(sandbox) for sandbox in active],
             concurrency={
                 name: min(bounds.limit(one.role, "concurrent", limits) or 0, past_starting[name] + at_once)
@@ -58,13 +60,35 @@ class Starter:
             memory_mib=host.memory_budget_mib(),
             slots=slots,
         ):
-            sandbox, owner = Sandbox.objects.get(id=chosen.id), owners[chosen.owner]
-            if why := _why_not(owner if owner.pk == sandbox.owner_id else None, sandbox, limits):
-                transitions.end(sandbox.id, State.STOPPED, why)
-            elif sandbox.state == State.QUEUED and _claim(sandbox, runtime):
-                self._last_served[chosen.owner] = next(self._turns)
-                active.append(sandbox)
+            with isolated(chosen.id):
+                if sandbox := _start(chosen.id, owners[chosen.owner], limits, runtime):
+                    self._last_served[chosen.owner] = next(self._turns)
+                    active.append(sandbox)
+                    steps.dispatch(steps.provision_sandbox, sandbox.id)
         return False
+
+
+def _start(id: str, owner: Account, limits: dict[str, int], runtime: str) -> Sandbox | None:
+    """Move the row to `starting` and return it, unless the role, which may have shrunk meanwhile, forbids that."""
+    sandbox = transitions.current(id)
+    if sandbox is None or sandbox.state != State.QUEUED:
+        return None
+    account = owner if owner.pk == sandbox.owner_id else None
+    try:
+        if why := work.why_not(account, sandbox):
+            review.stop(sandbox, account, why)
+            return None
+        for name in ("timeout", *BOUNDS):
+            bounds.check(owner.role, name, getattr(sandbox, name), limits)
+        return sandbox if _claim(sandbox, runtime) else None
+    except Forbidden as error:
+        transitions.abandon_start(sandbox, State.STOPPED, str(error))
+    except DatabaseError:
+        raise
+    except Exception:  # Left in the queue, the row would take its owner's turn in every round.
+        transitions.abandon_start(sandbox, State.ERROR, "it could not be started; the worker's log has the cause")
+        raise
+    return None
 
 
 def _is_slow(sandbox: Sandbox) -> bool:
@@ -77,19 +101,9 @@ def _holding(sandbox: Sandbox) -> admission.Work:
     return admission.Work(sandbox.id, sandbox.owner_name, sandbox.memory_mib + host.VM_OVERHEAD_MIB, ends_soon)
 
 
-def _why_not(owner: Account | None, sandbox: Sandbox, limits: dict[str, int]) -> str:
-    """The role may have shrunk while the work waited."""
-    try:
-        for name in ("timeout", *BOUNDS) if owner else ():
-            bounds.check(owner.role, name, getattr(sandbox, name), limits)  # type: ignore[union-attr]
-    except Forbidden as error:
-        return str(error)
-    return work.why_not(owner, sandbox)
-
-
 def _claim(sandbox: Sandbox, runtime: str) -> bool:
     spare = None if sandbox.snapshot_id else pool.claim(sandbox.shape)
-    claimed = transitions.move(
+    return transitions.move(
         sandbox,
         state=State.STARTING,
         vm_id=spare or new_id(),
@@ -98,6 +112,3 @@ def _claim(sandbox: Sandbox, runtime: str) -> bool:
         attempts=sandbox.attempts + 1,
         claimed_at=timezone.now(),
     )
-    if claimed:
-        steps.dispatch(steps.provision_sandbox, sandbox.id)
-    return claimed

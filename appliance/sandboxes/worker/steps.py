@@ -1,112 +1,128 @@
-"""The Huey tasks of the life cycle. Each reads its row afresh, and is safe to lose or to repeat."""
+"""The Huey tasks of the life cycle. A message only says where to look, so it is safe to lose or to repeat.
+
+The reconciler sends one in each round for as long as a step is due and not under way. A step on a row claims the row
+with a lease. A chore concerns a VM, a snapshot or the pool, and writes nothing, so that it also works on a full disk.
+"""
 
 import logging
-import sqlite3
 import threading
-from collections.abc import Callable
-from contextlib import suppress
-from dataclasses import asdict
+import time
+from collections import Counter
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager, suppress
 from typing import Any
 
-from django.db import DatabaseError, connection
+from django.db import DatabaseError
 
 from appliance.errors import NotFound, Unavailable
 from appliance.machines.client import Shape
 from appliance.sandboxes import host
 from appliance.sandboxes.models import Sandbox
 from appliance.sandboxes.queue import huey
-from appliance.sandboxes.worker import collect, pause, provision
+from appliance.sandboxes.states import ACTIVE, UNFINISHED, State
+from appliance.sandboxes.worker import collect, fork, leases, pause, provision
 from appliance.sandboxes.worker.pool import pool
 from appliance.store import bells
 
 log = logging.getLogger(__name__)
 
 POOL = "pool"
+MOST_SLOW_STEPS, MOST_SLOW_STEPS_EACH = 12, 4  # Those that a guest can draw out, on the host and for one owner.
 
 _lock = threading.Lock()
-_taken_up: dict[str, bool] = {}  # What this process has queued, and whether a thread has begun it.
+_under_way: set[tuple[str, str]] = set()  # The chores that run in this process, by name and subject.
 
 
-def is_busy(key: str) -> bool:
-    return key in _taken_up
-
-
-def dispatch(step: Callable[..., Any], key: str, *arguments: Any) -> None:
-    """Queue a step for a sandbox, a VM or the pool, unless one is under way for it."""
-    with _lock:
-        if key in _taken_up:
-            return
-        _taken_up[key] = False
-    try:
+def dispatch(step: Any, key: str, *arguments: Any) -> None:
+    """Queue a step for a sandbox, or a chore for its subject."""
+    if (step.task_class.__name__, key) not in _under_way:
         step(key, *arguments)
-    except sqlite3.Error as error:  # On a full disk, removing a VM is what makes room.
-        log.warning("the queue cannot be written, so a step runs without it: %s", error)
-        threading.Thread(target=_run_unqueued, args=(step, key, *arguments), daemon=True).start()
 
 
-def _run_unqueued(step: Any, *arguments: Any) -> None:
+def has_slow_place(sandbox: Sandbox, busy: Iterable[Sandbox]) -> bool:
+    """Whether a slow step may begin for `sandbox` beside those of `busy`, so that threads are left for other owners."""
+    owners = Counter(one.owner_name for one in busy)
+    return owners.total() < MOST_SLOW_STEPS and owners[sandbox.owner_name] < MOST_SLOW_STEPS_EACH
+
+
+def in_slow_steps() -> list[Sandbox]:
+    leased = Sandbox.objects.exclude(lease="").only("owner_name", "state", "lease", "lease_expires")
+    return [one for one in leased if one.state != State.STARTING and leases.is_held(one)]
+
+
+def _slow(is_due: Callable[[Sandbox], bool]) -> Callable[[Sandbox], bool]:
+    return lambda sandbox: is_due(sandbox) and has_slow_place(sandbox, in_slow_steps())
+
+
+@contextmanager
+def _retried_later(name: str, key: str) -> Iterator[None]:
     try:
-        step.call_local(*arguments)
-    finally:
-        connection.close()
+        yield
+    except (Unavailable, DatabaseError, OSError) as error:
+        log.warning("%s of %s will be tried again: %s", name, key, error)
 
 
-def _step(priority: int) -> Callable[[Callable[..., None]], Any]:
+def _step(name: str, priority: int, is_due: Callable[[Sandbox], bool], carry_out: Callable[[Sandbox], None]) -> Any:
+    def run(id: str) -> None:
+        with _retried_later(name, id), leases.claim(id, is_due) as sandbox:
+            if sandbox:
+                carry_out(sandbox)
+
+    return huey.task(name=name, priority=priority)(run)
+
+
+def _chore(priority: int) -> Callable[[Callable[..., None]], Any]:
     def register(function: Callable[..., None]) -> Any:
+        name = function.__name__
+
         def run(key: str, *arguments: Any) -> None:
             with _lock:
-                if _taken_up.get(key, True):
-                    return  # An earlier worker's message. The reconciler queues what is still due.
-                _taken_up[key] = True
-            try:
-                function(key, *arguments)
-            except (Unavailable, DatabaseError, OSError) as error:
-                log.warning("%s of %s will be tried again: %s", function.__name__, key, error)
-                return
-            finally:
-                del _taken_up[key]
-            bells.ring("work", "worker")
+                if (name, key) in _under_way:
+                    return
+                _under_way.add((name, key))
+            with _retried_later(name, key):
+                try:
+                    function(key, *arguments)
+                finally:
+                    _under_way.remove((name, key))
+                bells.ring("work", "worker")
 
-        return huey.task(name=function.__name__, priority=priority)(run)
+        return huey.task(name=name, priority=priority)(run)
 
     return register
 
 
-@_step(priority=3)
-def collect_task(id: str) -> None:
-    collect.collect(Sandbox.objects.get(id=id))
+# A start that was claimed before has left its VM half made, and is the reconciler's to recover.
+provision_sandbox = _step(
+    "provision_sandbox", 2, lambda one: one.state == State.STARTING and not one.lease, provision.provision
+)
+collect_task = _step("collect_task", 3, _slow(lambda one: bool(one.ending)), collect.collect)
+pause_sandbox = _step("pause_sandbox", 2, _slow(lambda one: one.state == State.PAUSING), pause.pause)
+snapshot_parent = _step("snapshot_parent", 2, _slow(lambda one: bool(one.source_vm)), fork.snapshot_parent)
 
 
-@_step(priority=2)
-def provision_sandbox(id: str) -> None:
-    provision.provision(Sandbox.objects.get(id=id))
-
-
-@_step(priority=2)
-def pause_sandbox(id: str) -> None:
-    pause.pause(Sandbox.objects.get(id=id))
-
-
-@_step(priority=3)
+@_chore(priority=3)
 def destroy_vm(vm_id: str) -> None:
-    host.launcher().stop(vm_id)
+    if not Sandbox.objects.filter(state__in=ACTIVE, vm_id=vm_id).exists():
+        host.launcher().stop(vm_id)
 
 
-@_step(priority=3)
-def set_time_left(vm_id: str, seconds: float) -> None:
-    with suppress(NotFound):
-        host.launcher().set_time_left(vm_id, seconds)
+@_chore(priority=3)
+def align_deadline(vm_id: str) -> None:
+    """Tell the launcher the deadline that the VM's sandbox has now."""
+    for deadline in Sandbox.objects.filter(state=State.RUNNING, vm_id=vm_id).values_list("deadline", flat=True):
+        if deadline:
+            with suppress(NotFound):
+                left = deadline.timestamp() + provision.GRACE_SECONDS - time.time()
+                host.launcher().set_time_left(vm_id, max(left, 0))
 
 
-@_step(priority=0)
+@_chore(priority=0)
 def drop_snapshot(snapshot_id: str) -> None:
-    host.launcher().drop_snapshot(snapshot_id)
+    if not Sandbox.objects.filter(state__in=UNFINISHED, snapshot_id=snapshot_id).exists():
+        host.launcher().drop_snapshot(snapshot_id)
 
 
-@_step(priority=1)
+@_chore(priority=1)
 def refill_pool(_: str, shape: dict[str, Any]) -> None:
     pool.refill(Shape(**shape))
-
-
-def refill(shape: Shape) -> None:
-    dispatch(refill_pool, POOL, asdict(shape))

@@ -11,13 +11,12 @@ from datetime import datetime, timedelta
 from typing import Any
 
 from django.conf import settings
-from django.db import transaction
 from django.utils import timezone
 from huey import crontab
 
 from appliance.audit import chain, retention, verification
-from appliance.sandboxes import outputs, uploads
-from appliance.sandboxes.models import InputFile, Sandbox, Upload
+from appliance.sandboxes import batches, outputs, uploads
+from appliance.sandboxes.models import ImageJob, InputFile, Sandbox, Upload
 from appliance.sandboxes.queue import huey
 from appliance.sandboxes.states import UNFINISHED
 from appliance.store.models import Setting
@@ -60,16 +59,20 @@ def prune_outputs(now: datetime) -> None:
     while ids := list(old.values_list("id", flat=True)[:BATCH]):
         for id in ids:
             shutil.rmtree(settings.LAYOUT.outputs / id, ignore_errors=True)
-        with transaction.atomic():
-            Sandbox.objects.filter(id__in=ids).update(outputs_pruned=True, env={})
-            chain.record("outputs.pruned", actor="system", detail={"tasks": len(ids), "days": days})
+        # Recorded before the rows are marked, so that a worker that is killed between the two leaves no gap.
+        chain.record("outputs.pruned", actor="system", detail={"tasks": len(ids), "days": days})
+        batches.write_each(ids, lambda id: Sandbox.objects.filter(id=id).update(outputs_pruned=True, env={}))
 
 
 def prune_uploads(now: datetime) -> None:
     before = now - timedelta(hours=uploads.KEPT_HOURS)
-    with transaction.atomic():
-        InputFile.objects.exclude(sandbox__in=Sandbox.objects.filter(state__in=UNFINISHED)).delete()
-        Upload.objects.filter(created_at__lt=before, inputfile=None).delete()
+    spent = InputFile.objects.exclude(sandbox__in=Sandbox.objects.filter(state__in=UNFINISHED))
+    batches.write_each(
+        spent.values_list("sandbox", flat=True).distinct(), lambda pk: InputFile.objects.filter(sandbox=pk).delete()
+    )
+    importing = ImageJob.objects.filter(state__in=ImageJob.OPEN, upload__isnull=False).values("upload")
+    old = Upload.objects.filter(created_at__lt=before, inputfile=None).exclude(id__in=importing)
+    batches.write_each(old.values_list("id", flat=True), lambda id: old.filter(id=id).delete())
     kept = set(Upload.objects.values_list("id", flat=True))
     for path in settings.LAYOUT.uploads.iterdir():  # Also what a killed web process was receiving.
         if path.name not in kept and path.lstat().st_mtime < before.timestamp():

@@ -1,0 +1,55 @@
+"""Takes the snapshot that the copies of a running sandbox start from.
+
+Until it is taken the copies name their parent's VM, which keeps that VM even if the parent is paused or destroyed.
+"""
+
+import threading
+from contextlib import suppress
+
+from django.db.models import QuerySet
+
+from appliance.errors import Problem
+from appliance.machines.client import LauncherDown
+from appliance.sandboxes import batches, host, outfit, transitions
+from appliance.sandboxes.models import Sandbox
+from appliance.sandboxes.states import State
+
+_saving = threading.Lock()  # If the copy whose step is saving is destroyed, the next copy's step must wait for it.
+
+
+def waiting() -> QuerySet[Sandbox]:
+    """The copies whose snapshot is yet to be taken."""
+    return Sandbox.objects.exclude(source_vm="")
+
+
+def snapshot_parent(copy: Sandbox) -> None:
+    """Take the snapshot for `copy` and the others of its fork, and let them start."""
+    failure = ""
+    try:
+        _save(copy)
+    except LauncherDown:
+        raise
+    except Problem as error:
+        failure = f"its parent {copy.parent} could not be copied: {error}"
+
+    def release(id: str) -> None:
+        if failure:
+            transitions.end(id, State.ERROR, failure)
+        elif sibling := transitions.current(id):
+            transitions.move(sibling, source_vm="", lease="")
+
+    siblings = waiting().filter(snapshot_id=copy.snapshot_id).values_list("id", flat=True)
+    batches.write_each(sorted(siblings, key=lambda id: id == copy.id), release)  # The leased row goes last.
+
+
+def _save(copy: Sandbox) -> None:
+    launcher, parent = host.launcher(), Sandbox.objects.get(id=copy.parent)
+    if parent.state == State.STOPPED:
+        raise Problem(f"it was stopped: {parent.error}")
+    with _saving:
+        if copy.snapshot_id not in {snapshot.id for snapshot in launcher.snapshots()}:
+            launcher.save(copy.source_vm, copy.snapshot_id, keep_running=True)
+    if parent.vm_id == copy.source_vm:
+        with suppress(Problem), host.guest(parent.vm_id) as guest:
+            guest.wait_ready(10)
+            outfit.prepare(guest, parent)  # Its clock stood still, and its copies know its randomness.
