@@ -41,7 +41,7 @@ def create(caller: Caller, request: Mapping[str, Any]) -> Sandbox:
     checked_at = generation.current()
     sandbox = requests.build(caller, Kind.SANDBOX, request)
     sandbox.on_timeout = request.get("on_timeout", "destroy")
-    with write_lock():
+    with write_lock(savepoint=True):
         requests.confirm(caller, sandbox, checked_at)
         _require_place(caller)
         sandbox.save()
@@ -131,7 +131,7 @@ def resume(caller: Caller, id: str, timeout: int | None = None) -> Sandbox:
     """Queue a paused sandbox to run again, for `timeout` seconds or else for its own timeout."""
     checked_at = generation.current()
     timeout = _recheck(caller, own(caller, id, State.PAUSED), timeout)
-    with write_lock():
+    with write_lock(savepoint=True):
         sandbox = own(caller, id, State.PAUSED)
         requests.confirm(caller, sandbox, checked_at)
         _require_place(caller)
@@ -154,7 +154,7 @@ def fork(caller: Caller, id: str, count: int = 1, timeout: int | None = None) ->
     made = 0
     try:
         while batch := copies[made : made + at_once]:
-            with write_lock():
+            with write_lock(savepoint=True):
                 requests.confirm(caller, batch[0], checked_at)
                 _require_place(caller, count - made)
                 _name_source(batch, transitions.current(id), copies[0].snapshot_id)

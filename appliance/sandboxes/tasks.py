@@ -46,7 +46,7 @@ def submit(caller: Caller, request: Mapping[str, Any], idempotency_key: str = ""
     if not idempotency_key:  # A refusal need not wait for the lock. With a key, a twin may hold the last place.
         _require_place_in_queue(caller, task)
 
-    with write_lock():
+    with write_lock(savepoint=True):
         if earlier := _earlier(caller, idempotency_key, request_hash):
             return earlier
         requests.confirm(caller, task, checked_at)

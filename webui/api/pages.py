@@ -2,6 +2,7 @@
 
 import json
 from collections.abc import Callable, Iterable, Iterator, Mapping
+from contextlib import nullcontext
 from typing import Any
 
 from django.core.exceptions import ValidationError
@@ -32,7 +33,12 @@ def page_of(item: schemas.Schema) -> dict[str, Any]:
 
 
 def page(
-    request: HttpRequest, query: Mapping[str, Any], objects: QuerySet[Any], show: Callable[[Any], Any], order: str
+    request: HttpRequest,
+    query: Mapping[str, Any],
+    objects: QuerySet[Any],
+    show: Callable[[Any], Any],
+    order: str,
+    large_rows: bool = False,
 ) -> Response:
     """One page of `objects` by the unique field `order` (`-number` for newest first). See PAGE_QUERY."""
     field, limit = order.lstrip("-"), query["limit"]
@@ -41,11 +47,13 @@ def page(
             objects = objects.filter(**{f"{field}__{'lt' if order[0] == '-' else 'gt'}": cursor})
         except (ValueError, ValidationError):
             raise Invalid(faults=[Fault("is not one that `next` gave", "cursor")]) from None
-    with snapshot():
-        return cut_page(request, _rows(objects.order_by(order), limit + 1), limit, show, field)
+    objects = objects.order_by(order)
+    with snapshot() if large_rows else nullcontext():
+        found = _in_chunks(objects, limit + 1) if large_rows else objects[: limit + 1]
+        return cut_page(request, found, limit, show, field)
 
 
-def _rows(objects: QuerySet[Any], most: int) -> Iterator[Any]:
+def _in_chunks(objects: QuerySet[Any], most: int) -> Iterator[Any]:
     """Read the rows a few at a time, since each may be large and the page may be full after the first of them."""
     keys = list(objects.values_list("pk", flat=True)[:most])
     for start in range(0, len(keys), _ROWS_AT_ONCE):

@@ -58,7 +58,7 @@ def show(sandbox: Sandbox) -> dict[str, Any]:
 def listing(request: Request, query: dict[str, Any], kind: str, shown: Any) -> Response:
     filters = {name: query.get(name, "") for name in ("state", "owner", "profile")}
     found = work.search(request.caller, kind, text=query.get("q", ""), labels=query.get("label", ()), **filters)
-    return page(request, query, found, shown, "-number")
+    return page(request, query, found, shown, "-number", large_rows=True)
 
 
 @contextmanager
