@@ -25,6 +25,7 @@ FOLDERS = {
     "launcher": ("launcher", 0o750),
     "images": ("launcher", 0o755),
     "snapshots": ("launcher", 0o700),
+    "runtimes": ("launcher", 0o700),
     "vms": ("launcher", 0o700),
 }
 
@@ -72,6 +73,7 @@ class Layout:
         self.launcher_socket = root / "launcher" / "launcher.sock"
         self.images = root / "images"
         self.snapshots = root / "snapshots"
+        self.runtimes = root / "runtimes"
         self.vms = root / "vms"
         self.admin_password = root / "admin.password"
         self.admin_token = root / "admin.token"

@@ -52,7 +52,7 @@ def restore(
 
 def _keep_unlisted(layout: Layout, aside: Path) -> None:
     """The worker deletes images and paused sandboxes that the restored database does not name. Links keep them."""
-    for folder in (layout.images, layout.snapshots):
+    for folder in (layout.images, layout.snapshots, layout.runtimes):
         if folder.exists() and not (aside / folder.name).exists():
             with suppress(shutil.Error):  # They are on another disk.
                 shutil.copytree(folder, aside / folder.name, symlinks=True, copy_function=os.link)

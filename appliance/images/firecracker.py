@@ -11,11 +11,11 @@ import httpx
 from appliance.errors import Unavailable
 from appliance.images.cache import Progress, cached, silent
 
-RELEASE = "v1.16.1"
+RELEASE = "v1.17.0"
 URL = "https://github.com/firecracker-microvm/firecracker/releases/download/{release}/firecracker-{release}-{arch}.tgz"
 SHA256 = {
-    "x86_64": "382a02a869e4d6d5cb14c40577f9545e8458021ea8b0b2d3fc10ec14d9c242e6",
-    "aarch64": "8d0e69f6d6f9a1724551f607f18504052c16c1828ee3d4d7b6e6c73380871e0e",
+    "x86_64": "06094a1108ae9e82aa4c23a775aa92758f53f1175d422270d9d6162cb9ade558",
+    "aarch64": "e351ebe4f7a16b5873bbd51005d2e6767103cff4d5ebc829df2d3f95a93e2256",
 }
 NOTICES = ("LICENSE", "NOTICE", "THIRD-PARTY")
 

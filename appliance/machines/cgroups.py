@@ -19,6 +19,11 @@ def missing_controllers() -> list[str]:
     return [name for name in CONTROLLERS if name not in present]
 
 
+def can_swap() -> bool:
+    """A kernel that was built without swap has no `memory.swap.max` either."""
+    return Path("/proc/swaps").exists()
+
+
 def members(vm_id: str) -> list[int]:
     try:
         return [int(pid) for pid in (ROOT / PARENT / vm_id / "cgroup.procs").read_text().split()]

@@ -6,6 +6,7 @@ import os
 import platform
 import re
 import time
+from functools import cached_property
 from pathlib import Path
 from typing import Any
 
@@ -15,12 +16,15 @@ from appliance.machines.cell import AGENT_SOCKET, IMAGE, INITRAMFS, KERNEL, MEMO
 from appliance.machines.model import Shape
 from appliance.machines.processes import Process
 from appliance.machines.programs import find_program, run_program
-from appliance.machines.runtime import KERNEL_ARGUMENTS
+from appliance.machines.room import LARGEST_STATE
+from appliance.machines.runtime import KERNEL_ARGUMENTS, DiskRate
 
+PROGRAMS = ("firecracker", "jailer")
+DRIVES = {"system": SYSTEM, "image": IMAGE, "scratch": SCRATCH}
 API = "api"
 NEW_STATE, NEW_MEMORY = "state.new", "memory.new"
 PATIENCE, SAVE_PATIENCE = 60.0, 600.0
-LARGEST_STATE = 16 << 20
+VERSION = r"\d+\.\d+[\w.+-]{0,60}"
 
 # What a VM may use beyond its shape: Firecracker itself, page tables, and the host's cache of its drives.
 EXTRA_MEMORY_MIB = 128
@@ -42,23 +46,40 @@ class Firecracker:
     handshake = True
 
     def __init__(self, folder: Path) -> None:
+        self.folder = folder
         self._program, self._jailer = (folder / "firecracker").resolve(), folder / "jailer"
         self._unshare = find_program("unshare", "util-linux")
         self.version = _version(self._program)
         if (other := _version(self._jailer)) != self.version:
             raise Unavailable(f"Firecracker {self.version} needs its own jailer, and {self._jailer} is {other}")
         self.processor = describe_processor()
+        rate = DiskRate.configured()
+        # A bucket of size 0 lifts the limit, also one that a snapshot brings along.
+        buckets = {"bandwidth": rate.bytes, "ops": rate.operations}
+        self._rate_limiter = {name: {"size": size, "refill_time": 1000} for name, size in buckets.items()}
+
+    @cached_property
+    def snapshot_format(self) -> bytes:
+        """The version of the snapshots that it writes, which even a patch release can change."""
+        return run_program(self._program, "--snapshot-version").partition(b"\n")[0]
 
     def jail(self, folder: Path) -> Path:
-        return folder / self._program.name / folder.name / "root"
+        # The jailer names it after the program's file, which had another name if another version started the VM.
+        return next(folder.glob(f"*/{folder.name}/root"), folder / self._program.name / folder.name / "root")
+
+    def version_running(self, cell: Cell) -> str:
+        found = re.search(rf'"firecracker_version": *"({VERSION})"', _call(cell, "GET", "/version"))
+        if not found:
+            raise Unavailable("Firecracker does not say its version")
+        return found[1]
 
     def boot(self, cell: Cell, shape: Shape, template: bool) -> None:
         self._launch(cell, shape)
         _call(cell, "PUT", "/machine-config", vcpu_count=shape.vcpus, mem_size_mib=shape.memory_mib, smt=False)
         _call(cell, "PUT", "/boot-source", kernel_image_path=KERNEL, initrd_path=INITRAMFS, boot_args=ARGUMENTS)
-        for name, file in (("system", SYSTEM), ("image", IMAGE), ("scratch", SCRATCH)):
+        for name, file in DRIVES.items():
             drive = {"path_on_host": file, "is_root_device": False, "is_read_only": file != SCRATCH}
-            _call(cell, "PUT", f"/drives/{name}", drive_id=name, **drive)
+            _call(cell, "PUT", f"/drives/{name}", drive_id=name, rate_limiter=self._rate_limiter, **drive)
         _call(cell, "PUT", "/vsock", guest_cid=3, uds_path=AGENT_SOCKET)
         _call(cell, "PUT", "/actions", action_type="InstanceStart")
 
@@ -67,6 +88,9 @@ class Firecracker:
         # Firecracker maps the file privately: clones share each page until they write to it.
         memory = {"backend_type": "File", "backend_path": MEMORY}
         _call(cell, "PUT", "/snapshot/load", snapshot_path=STATE, mem_backend=memory, resume_vm=True)
+        # A snapshot holds the limit of the day on which it was made, or none.
+        for name in DRIVES:
+            _call(cell, "PATCH", f"/drives/{name}", drive_id=name, rate_limiter=self._rate_limiter)
 
     def save(self, cell: Cell, shape: Shape, target: Path, template: bool) -> None:
         _call(cell, "PATCH", "/vm", state="Paused")
@@ -98,6 +122,8 @@ class Firecracker:
             ("--resource-limit", f"fsize={largest_file}"),
             ("--resource-limit", f"no-file={OPEN_FILES}"),
         ]
+        if cgroups.can_swap():
+            options.append(("--cgroup", "memory.swap.max=0"))
         jailer = [str(self._jailer), *(str(word) for option in options for word in option), "--new-pid-ns"]
         # An empty network namespace: even a Firecracker that has been taken over finds no network.
         command = [self._unshare, "--net", "--", *jailer, "--", "--api-sock", API, "--level", "Error"]
@@ -119,20 +145,24 @@ class Firecracker:
 
 
 def _version(program: Path) -> str:
-    if not (found := re.search(r" v(\d+\.\d+\S*)", run_program(program, "--version").decode())):
+    if not (found := re.search(rf" v({VERSION})", run_program(program, "--version").decode())):
         raise Unavailable(f"{program} does not say its version")
     return found[1]
 
 
-def _call(cell: Cell, method: str, path: str, **body: Any) -> None:
+def _call(cell: Cell, method: str, path: str, **body: Any) -> str:
     connection = http.client.HTTPConnection("firecracker")
     connection.sock = cell.connect(API)
     connection.sock.settimeout(SAVE_PATIENCE if path in ("/snapshot/create", "/vm") else PATIENCE)
     try:
-        connection.request(method, path, json.dumps(body).encode(), {"Content-Type": "application/json"})
+        connection.request(
+            method, path, json.dumps(body).encode() if body else None, {"Content-Type": "application/json"}
+        )
         reply = connection.getresponse()
-        if reply.status != 204:
-            raise Unavailable(f"Firecracker refused {path}: {reply.read(1000).decode(errors='replace')}")
+        said = reply.read(1000).decode(errors="replace")
+        if reply.status not in (200, 204):
+            raise Unavailable(f"Firecracker refused {path}: {said}")
+        return said
     except http.client.HTTPException as error:
         raise Unavailable(f"Firecracker gave no proper answer to {path}: {type(error).__name__}") from None
     finally:

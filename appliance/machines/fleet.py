@@ -12,12 +12,14 @@ from pathlib import Path
 
 from appliance.errors import Conflict, NotFound, Problem, Unavailable
 from appliance.layout import Layout
-from appliance.machines.cell import AGENT_SOCKET
+from appliance.machines import room
+from appliance.machines.cell import AGENT_SOCKET, SCRATCH
 from appliance.machines.client import AgentUnreachable
 from appliance.machines.images import Images
 from appliance.machines.model import Machine, Shape
 from appliance.machines.runtime import Runtime
 from appliance.machines.snapshots import Saved, Snapshots
+from appliance.machines.versions import Versions
 from appliance.machines.vm import Vm, clear_away, uptime
 
 log = logging.getLogger(__name__)
@@ -34,6 +36,7 @@ class Fleet:
         self.runtime, self.folder = runtime, layout.vms
         self.images = Images(layout.images)
         self.snapshots = Snapshots(layout.snapshots, runtime)
+        self._versions, self._room = Versions(layout.runtimes, runtime), room.Room(layout.vms)
         self._lock = threading.Lock()
         self._vms: dict[str, Vm] = {}
         self._uids = _usable_uids()
@@ -46,6 +49,7 @@ class Fleet:
                         vm.resume()
             except (OSError, Problem) as error:
                 log.error("%s could not be cleared away: %s", folder, error)
+        self._versions.gather(self._versions_needed())
 
     def machines(self) -> list[Machine]:
         with self._lock:
@@ -67,11 +71,15 @@ class Fleet:
             if template:  # Dropped only now: had the boot failed too, the fault would be the host's.
                 self.snapshots.drop(template.folder.name)
 
-        return self._add(vm_id, shape, deadline, begin)
+        # A VM is booted cold to be saved as a template, which is not worth beginning without the room for that.
+        with self._room.claim(room.to_save(shape)) if cold else contextlib.nullcontext():
+            return self._add(self.runtime, vm_id, shape, deadline, begin)
 
     def restore(self, vm_id: str, snapshot_id: str, deadline: float) -> Machine:
-        saved = self.snapshots.usable(snapshot_id)
-        return self._add(vm_id, saved.shape, deadline, lambda vm: vm.restore(saved))
+        runtime = self._versions.for_snapshot(self.snapshots.read(snapshot_id).version)
+        saved = self.snapshots.usable(snapshot_id, runtime)
+        with self._room.claim((saved.folder / SCRATCH).stat().st_blocks * 512):
+            return self._add(runtime, vm_id, saved.shape, deadline, lambda vm: vm.restore(saved))
 
     def stop(self, vm_id: str) -> None:
         if vm := self._vms.get(vm_id):
@@ -139,19 +147,27 @@ class Fleet:
         self.tidy()
 
     def tidy(self) -> None:
-        """Evicts templates, and forgets ended VMs that nobody came to stop."""
+        """Evicts templates and versions of the runtime, and forgets ended VMs that nobody came to stop."""
+        self._versions.release(self._versions_needed())
         with contextlib.suppress(Unavailable):  # No guest is installed yet.
             self.snapshots.evict_templates(self.images.guest().name, self.images.digests(), time.time())
         ended = [vm for vm in list(self._vms.values()) if not vm.machine.alive]
         _for_all(self.stop, [vm.cell.id for vm in ended if vm.ended_at < uptime() - FORGET_ENDED_SECONDS])
 
-    def _add(self, vm_id: str, shape: Shape, deadline: float, begin: Callable[[Vm], None]) -> Machine:
+    def _versions_needed(self) -> set[str]:
+        def running() -> set[str]:
+            return {vm.version for vm in list(self._vms.values()) if vm.machine.alive}
+
+        # VMs are looked at twice, so that a sandbox is seen whether it is being paused or resumed just now.
+        return running() | self.snapshots.versions() | running()
+
+    def _add(self, runtime: Runtime, vm_id: str, shape: Shape, deadline: float, begin: Callable[[Vm], None]) -> Machine:
         with contextlib.ExitStack() as held:
             with self._lock:
                 earlier = self._vms.get(vm_id)
                 if not earlier:
-                    machine = Machine(vm_id, shape, self.runtime.name, deadline)
-                    vm = self._vms[vm_id] = Vm(self.runtime, self.folder / vm_id, self._free_uid(), machine)
+                    machine = Machine(vm_id, shape, runtime.name, deadline)
+                    vm = self._vms[vm_id] = Vm(runtime, self.folder / vm_id, self._free_uid(), machine)
                     held.enter_context(vm.lock)
             if earlier:
                 if earlier.machine.shape != shape:
@@ -167,13 +183,16 @@ class Fleet:
             return vm.machine
 
     def _save(self, vm: Vm, name: str, keep_running: bool, template: bool) -> Saved:
-        with vm.lock, self.snapshots.draft() as draft:
+        with vm.lock:
+            vm.require_alive()
+            peak = room.to_save(vm.machine.shape) + vm.scratch_bytes()
+        with self._room.claim(peak), vm.lock, self.snapshots.draft() as draft:
             vm.require_alive()
             try:
                 vm.save(draft, template)
                 if keep_running:
                     vm.resume()
-                saved = self.snapshots.commit(draft, name, vm.machine.shape, vm.cell.id, vm.guest)
+                saved = self.snapshots.commit(draft, name, vm.machine.shape, vm.cell.id, vm.guest, vm.version)
             except (OSError, ValueError, Problem) as error:
                 vm.require_alive()
                 vm.resume()

@@ -28,7 +28,7 @@ from appliance.machines.model import Shape
 from appliance.machines.processes import Process
 from appliance.machines.programs import find_program, run_program
 from appliance.machines.qmp import Monitor
-from appliance.machines.runtime import KERNEL_ARGUMENTS
+from appliance.machines.runtime import KERNEL_ARGUMENTS, DiskRate
 
 MONITOR = "monitor"
 PATIENCE = 120.0
@@ -57,7 +57,7 @@ class Qemu:
     handshake = False
 
     def __init__(self) -> None:
-        self._program = find_qemu()
+        self._program, self._disk_rate = find_qemu(), DiskRate.configured()
         banner = run_program(self._program, "--version").decode()
         if not (found := re.search(r"version ((\d+)\.(\d+)[.\d]*)", banner)):
             raise Unavailable(f"{self._program} does not say its version")
@@ -73,6 +73,9 @@ class Qemu:
 
     def jail(self, folder: Path) -> Path:
         return folder / "root"
+
+    def version_running(self, cell: Cell) -> str:
+        return self.version
 
     def boot(self, cell: Cell, shape: Shape, template: bool) -> None:
         # A template's memory is a file from the start, so that its clones can map it.
@@ -157,6 +160,8 @@ class Qemu:
             f"id=image,file={IMAGE},readonly=on",
             f"id=scratch,file={SCRATCH},cache=unsafe,discard=unmap,werror=report",
         ]
+        rate = f"throttling.bps-total={self._disk_rate.bytes},throttling.iops-total={self._disk_rate.operations}"
+        drives = [f"{drive},{rate}" for drive in drives]
         options = [
             ("-name", cell.id),
             # With a thread each, a vCPU can run stale code while the guest's kernel patches itself, and it panics.

@@ -1,13 +1,33 @@
 """What the launcher needs of a virtual machine monitor."""
 
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Protocol
 
+from appliance import environment
 from appliance.machines.cell import Cell
 from appliance.machines.model import Shape
 
 # A panic reboots, and a reboot ends the VM. `init_on_alloc` guards nothing here, where root in the guest is no prize.
 KERNEL_ARGUMENTS = "quiet loglevel=3 panic=-1 pci=off nomodeset cryptomgr.notests init_on_alloc=0 audit=0"
+
+
+@dataclass(frozen=True)
+class DiskRate:
+    """What each drive of a VM may read and write in a second. Zero means no limit."""
+
+    bytes: int
+    operations: int
+
+    @classmethod
+    def configured(cls) -> "DiskRate":
+        mib = environment.integer("DISK_MIB_PER_SECOND", 200)
+        return cls(mib << 20, environment.integer("DISK_OPERATIONS_PER_SECOND", 10_000))
+
+
+def same_series(version: str, other: str) -> bool:
+    """Return whether two versions differ at most in their patch level."""
+    return version.split(".")[:2] == other.split(".")[:2]
 
 
 class Runtime(Protocol):
@@ -23,6 +43,9 @@ class Runtime(Protocol):
 
     def jail(self, folder: Path) -> Path:
         """Where, below a VM's folder, its files must lie."""
+
+    def version_running(self, cell: Cell) -> str:
+        """The version that runs a VM whose record does not say, which may be one from before an upgrade."""
 
     def boot(self, cell: Cell, shape: Shape, template: bool) -> None:
         """Starts from KERNEL, INITRAMFS and the drives. With `template`, so that it can be saved as one."""

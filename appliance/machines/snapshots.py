@@ -17,7 +17,7 @@ from appliance.errors import Conflict, Invalid, NotFound
 from appliance.machines import files
 from appliance.machines.cell import IMAGE, MEMORY, SCRATCH, STATE, SYSTEM
 from appliance.machines.model import Shape, Snapshot
-from appliance.machines.runtime import Runtime
+from appliance.machines.runtime import Runtime, same_series
 
 FORMAT = 1  # Raise it when a runtime's devices, or the files of a snapshot, change.
 MANIFEST = "snapshot.json"
@@ -67,13 +67,15 @@ class Snapshots:
                 raise NotFound(f"there is no snapshot {name}") from None
             raise Conflict(f"the snapshot {name} is damaged: its manifest cannot be read") from None
 
-    def usable(self, name: str) -> Saved:
-        """The snapshot, or `Conflict` saying why this host cannot restore it."""
-        saved, runtime = self.read(name), self._runtime
-        if (saved.runtime, saved.version.split(".")[:2]) != (runtime.name, runtime.version.split(".")[:2]):
+    def usable(self, name: str, runtime: Runtime | None = None) -> Saved:
+        """The snapshot, or `Conflict` saying why `runtime`, or else the current one, cannot restore it."""
+        saved, runtime = self.read(name), runtime or self._runtime
+        if saved.runtime != runtime.name or not same_series(saved.version, runtime.version):
+            remedy = "; name the folder of that version in FUMEHOOD_OLD_FIRECRACKER, and restart the launcher"
             raise Conflict(
                 f"the snapshot was made by {saved.runtime} {saved.version}, "
                 f"and this host now runs {runtime.name} {runtime.version}, which cannot restore it"
+                + (remedy if saved.runtime == runtime.name == "firecracker" else "")
             )
         if saved.format != FORMAT:
             raise Conflict("the snapshot was made by a release of Fumehood with another snapshot format")
@@ -91,11 +93,17 @@ class Snapshots:
         return saved
 
     def paused(self) -> list[Snapshot]:
+        return [Snapshot(one.folder.name, one.shape, one.size, one.created) for one in self._of_sandboxes()]
+
+    def versions(self) -> set[str]:
+        """The versions of this runtime that made the paused sandboxes' snapshots."""
+        return {one.version for one in self._of_sandboxes() if one.runtime == self._runtime.name}
+
+    def _of_sandboxes(self) -> list[Saved]:
         found = []
         for folder in sorted(self.folder.glob("[0-9a-f]" * 20)):
             with contextlib.suppress(NotFound, Conflict):
-                saved = self.read(folder.name)
-                found.append(Snapshot(folder.name, saved.shape, saved.size, saved.created))
+                found.append(self.read(folder.name))
         return found
 
     @contextlib.contextmanager
@@ -105,8 +113,8 @@ class Snapshots:
             (Path(holder) / "draft").mkdir(mode=0o700)
             yield Path(holder) / "draft"
 
-    def commit(self, draft: Path, name: str, shape: Shape, source: str, guest: str) -> Saved:
-        """Once this returns, the snapshot survives a power cut."""
+    def commit(self, draft: Path, name: str, shape: Shape, source: str, guest: str, version: str = "") -> Saved:
+        """Once this returns, the snapshot survives a power cut. `version` made it, if not the current one."""
         own = [draft / file for file in (STATE, MEMORY, SCRATCH) if (draft / file).exists()]
         for file in own:
             # Every clone's user reads these through a link in its jail. The folder keeps all others out.
@@ -121,7 +129,7 @@ class Snapshots:
             size=sum(file.stat().st_blocks * 512 for file in own),
             format=FORMAT,
             runtime=self._runtime.name,
-            version=self._runtime.version,
+            version=version or self._runtime.version,
             processor=self._runtime.processor,
             checksums={file.name: files.checksum(file) for file in own},
         )

@@ -41,6 +41,7 @@ class Vm:
         self.runtime, self.machine = runtime, machine
         self.cell = Cell(folder, runtime.jail(folder), uid)
         self.lock = threading.RLock()
+        self.version = runtime.version  # Of the program that runs it, which an upgrade does not change.
         self.guest = ""  # The name of the folder that its kernel and system drive came from.
         self.pristine = False  # Booted to become a template, and never attached to the gateway.
         self.ended_at = 0.0
@@ -83,6 +84,11 @@ class Vm:
             files.clone(scratch, draft / SCRATCH, (shape.disk_mib + SPOOL_MIB) << 20)
         for name in (SYSTEM, IMAGE):
             os.link(self.cell.folder / name, draft / name)
+
+    def scratch_bytes(self) -> int:
+        """What its scratch disk takes on the host's disk."""
+        with self.cell.reading(SCRATCH) as scratch:
+            return min(os.fstat(scratch).st_blocks * 512, (self.machine.shape.disk_mib + SPOOL_MIB) << 20)
 
     def resume(self) -> None:
         """Undoes the pause of `save`, if there was one. A VM that will not run on is killed."""
@@ -138,6 +144,10 @@ class Vm:
             vm.end(model.LOST)
         else:
             vm._watch()
+            try:
+                vm.version = record.get("version") or runtime.version_running(vm.cell)
+            except (OSError, Problem) as error:
+                log.warning("VM %s did not say which version runs it: %s", folder.name, error)
         return vm
 
     @contextlib.contextmanager
@@ -166,6 +176,7 @@ class Vm:
             "machine": asdict(self.machine),
             "uid": self.cell.uid,
             "guest": self.guest,
+            "version": self.version,
             "due": self._due,
             "boot": boot_id(),
             "processes": [(process.pid, process.started) for process in self.cell.processes],

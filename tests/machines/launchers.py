@@ -50,11 +50,17 @@ class RunningLauncher(Launcher):
         self.kill()
         launcher.stop_all(self.layout)
 
-    def launch(self):
+    def launch(self, **settings):
+        """`settings` are FUMEHOOD_* variables without the prefix."""
         variables = {"FUMEHOOD_DATA": str(self.layout.root), "FUMEHOOD_RUNTIME": self.runtime, "FUMEHOOD_USERS": ""}
+        variables |= {f"FUMEHOOD_{name}": str(value) for name, value in settings.items()}
         command = [sys.executable, "-m", "appliance.machines.launcher"]
         self.process = subprocess.Popen(command, env=os.environ | variables)
         eventually(self._answers)
+
+    def restart(self, **settings):
+        self.kill(signal.SIGTERM)
+        self.launch(**settings)
 
     def kill(self, number=signal.SIGKILL):
         self.process.send_signal(number)

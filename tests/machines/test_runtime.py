@@ -2,8 +2,10 @@
 
 import glob
 import hashlib
+import json
 import os
 import random
+import shutil
 import signal
 import time
 from concurrent.futures import ThreadPoolExecutor
@@ -11,10 +13,11 @@ from pathlib import Path
 
 import pytest
 
-from appliance.errors import Conflict, NotFound
-from appliance.machines import cgroups, model
+from appliance.errors import Conflict, NotFound, Unavailable
+from appliance.machines import cgroups, host, model, room
 from appliance.machines.cell import CONSOLE_BYTES
 from appliance.machines.vm import SPOOL_MIB
+from tests.kvmhost import runtime_under_test
 from tests.machines.fixtures import launcher, shape, vm  # noqa: F401
 from tests.machines.launchers import PATIENCE, eventually, new_id
 
@@ -119,6 +122,7 @@ def test_the_host_confines_the_vms_processes(launcher, shape, vm):
         assert cgroups.members(vm.id) == [monitor]
         limits = [(cgroups.ROOT / cgroups.PARENT / vm.id / f"{name}.max").read_text() for name in cgroups.CONTROLLERS]
         assert limits == ["150000 100000\n", f"{(shape.memory_mib * 65 // 64 + 128) << 20}\n", "17\n"]
+        assert (cgroups.ROOT / cgroups.PARENT / vm.id / "memory.swap.max").read_text() == "0\n"
 
 
 def test_a_flooded_console_is_bounded(launcher, vm):
@@ -299,6 +303,77 @@ def test_a_paused_vm_survives_a_restart_and_an_upgrade(launcher, shape, vm):
         launcher.restore(resumed, snapshot, later())
     launcher.drop_snapshot(snapshot)
     assert launcher.snapshots() == []
+
+
+def test_the_disk_rate_holds_for_a_clone_of_a_snapshot_that_had_another(launcher, vm):
+    """Only the least time is checked, which a busy machine cannot spoil. The first second's worth comes at once."""
+    launcher.stop(vm.id)  # Its template was made under the default limits.
+    script = "date +%s.%N; dd if=/dev/zero of=/written oflag=direct status=none {}; date +%s.%N"
+    for setting, value, blocks in (("MIB", 1, "bs=256k count=20"), ("OPERATIONS", 20, "bs=4k count=100")):
+        vm_id = new_id()
+        launcher.restart(**{f"DISK_{setting}_PER_SECOND": value})
+        try:
+            guest = launcher.ready_vm(vm_id)
+            began, ended = map(float, sh(guest, script.format(blocks)).split())
+            assert ended - began > 3.5
+        finally:
+            launcher.stop(vm_id)
+            launcher.restart()
+
+
+def test_nothing_is_saved_without_room_for_the_peak_and_the_vm_runs_on(launcher, shape, vm):
+    # There is room for its memory once, and a save holds it twice.
+    free_mib = shutil.disk_usage(launcher.layout.root).free >> 20
+    launcher.restart(RESERVE_MIB=max(free_mib - shape.memory_mib - 16, 0))
+    try:
+        with pytest.raises(Unavailable, match=r"disk is full: this needs up to (\d+) MiB") as refusal:
+            launcher.save(vm.id, new_id(), keep_running=False)
+        assert int(str(refusal.value).split("up to ")[1].split()[0]) > room.to_save(shape) >> 20  # With its disk.
+        with pytest.raises(Unavailable, match="disk is full"):
+            launcher.start(cold := new_id(), shape, later(), cold=True)
+        assert (launcher.snapshots(), drafts(launcher), leftovers(launcher, cold)) == ([], [], [])
+        assert sh(vm.guest, "echo alive") == "alive\n"
+    finally:
+        launcher.restart()
+
+
+def test_a_vm_from_before_an_upgrade_is_paused_and_resumed_by_its_own_firecracker(launcher, vm, tmp_path):
+    """The newer Firecracker is the same build, made to report another version."""
+    old, version = host.firecracker_folder(), launcher.status().runtime_version
+    newer, snapshot, resumed = f"9{version[1:]}", new_id(), new_id()
+    for name in ("firecracker", "jailer"):
+        (tmp_path / name).write_bytes((old / name).read_bytes().replace(version.encode(), newer.encode()))
+        (tmp_path / name).chmod(0o755)
+    sh(vm.guest, "echo memory > /dev/shm/note")
+    # Fumehood 0.1.0 kept no copy of the programs, and did not record which version runs a VM.
+    shutil.rmtree(launcher.layout.runtimes / version)
+    record = launcher.layout.vms / vm.id / "machine.json"
+    record.write_text(json.dumps({k: v for k, v in json.loads(record.read_text()).items() if k != "version"}))
+    # The newer version would evict the template, which the tests after this one use.
+    (template,) = launcher.layout.snapshots.glob("template-*")
+    aside = template.rename(launcher.layout.root / "template")
+    try:
+        launcher.restart(FIRECRACKER=tmp_path, OLD_FIRECRACKER=old)
+        assert launcher.status().runtime_version == newer
+        launcher.save(vm.id, snapshot, keep_running=False)
+        launcher.restart(FIRECRACKER=tmp_path)
+        launcher.restore(resumed, snapshot, later())
+        assert sh(launcher.guest(resumed), "cat /dev/shm/note") == "memory\n"
+        (program,) = (launcher.layout.vms / resumed).glob("*/*/root/firecracker")
+        assert program.read_bytes() == (old / "firecracker").read_bytes()
+        launcher.drop_snapshot(snapshot)
+        launcher.stop(resumed)
+        launcher.restart(FIRECRACKER=tmp_path)
+        eventually(lambda: os.listdir(launcher.layout.runtimes) == [newer])
+    finally:
+        launcher.stop(resumed)
+        launcher.restart()
+        aside.rename(template)
+
+
+test_a_vm_from_before_an_upgrade_is_paused_and_resumed_by_its_own_firecracker.__test__ = (
+    runtime_under_test() == "firecracker"
+)
 
 
 def test_a_cold_boot_covers_for_a_damaged_template(launcher, shape, vm):
