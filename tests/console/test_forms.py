@@ -197,15 +197,6 @@ def test_settings_report_faults_in_place_and_save(console, system):
     assert sections.read("trusted_cas") == {}
 
 
-def test_a_site_file_is_checked_and_then_applied(console, system):
-    assert "Line 3" in words(console.post("settings/file/", text="version: 1\n\nprofile: {}"))
-    text = "profiles:\n  docs: {allow: [wiki.corp.example]}"
-    assert "Created: profile docs" in words(console.post("settings/file/", text=text))
-    assert console.get("profiles/docs/").status_code == 404
-    console.post("settings/file/", text=text, apply="")
-    assert b"wiki.corp.example" in console.get("settings/file/download/").getvalue()
-
-
 def test_a_lockdown_shows_on_every_page_until_it_is_lifted(console):
     console.post("settings/lockdown/", why="drill")
     assert "Lockdown: all egress is denied" in words(console.get("roles/"))

@@ -230,6 +230,37 @@ def test_an_image_is_uploaded_and_removed(admin_at, site):
     assert [image["name"] for image in site.admin.pages("images/")] == ["base"]
 
 
+def test_reloading_a_new_token_makes_no_other(admin_at, site):
+    admin_at.open("account/")
+    admin_at.ask("New token").get_by_label("Label").fill("reloaded")
+    admin_at.press("Create token")
+    token = admin_at.page.locator("#token").inner_text()
+    admin_at.page.reload()
+    admin_at.sees("had been sent already")
+    expect(admin_at.page.locator("tr", has_text="reloaded")).to_have_count(1)
+    assert token not in admin_at.page.content() and Api(site.url, token).get("tasks/")
+
+
+def test_a_site_file_is_applied_only_as_it_was_shown(admin_at, site):
+    site.apply({"profiles": {"shown": {}}})
+    text = "profiles:\n  shown:\n    allow: [wiki.corp.example]\n"
+    admin_at.open("settings/file/")
+    admin_at.fill({"Site file": text})
+    admin_at.press("Check")
+    admin_at.sees("users: admin")
+    site.apply({"profiles": {"shown": {"deny": ["hr.corp.example"]}}})
+    admin_at.press("Apply")
+    admin_at.sees("hr.corp.example", "del")
+    admin_at.fill({"Site file": f"{text}    deny: [hr.corp.example]\n    description: edited\n"})
+    admin_at.press("Apply")
+    admin_at.sees("edited", "dd:has-text('edited')")
+    assert not site.admin.get("profiles/shown/")["allow"]
+    admin_at.press("Apply")
+    admin_at.sees("Applied the file: 1 change")
+    saved = site.admin.get("profiles/shown/")
+    assert (saved["allow"], saved["deny"]) == (["https://wiki.corp.example"], ["hr.corp.example"])
+
+
 def test_the_keyboard_reaches_the_page_dialogs_and_the_narrow_menu(admin_at):
     page = admin_at.page
     admin_at.open("settings/")

@@ -7,6 +7,7 @@ from django.db import connection
 from django.test.utils import CaptureQueriesContext
 
 from appliance.access.models import Account
+from appliance.audit import tallies
 from appliance.egress.models import Profile
 from tests.console.support import work_of
 
@@ -31,6 +32,7 @@ def large_site(agent, coder, base_image):
     Account.objects.bulk_create(Account(name=f"bot-{number}", kind="agent", role=coder) for number in range(1000))
     for _ in range(TASKS):
         work_of(agent, state="queued", command=["echo", *["x" * 120_000] * 8])
+    tallies.catch_up()
 
 
 def test_a_page_takes_little_memory_and_writes_nothing(console, large_site):

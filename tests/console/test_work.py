@@ -1,4 +1,4 @@
-"""Running a task again, and moving a sandbox's deadline."""
+"""Finding work, running a task again, moving a sandbox's deadline, and what a page says of how it went."""
 
 from datetime import timedelta
 
@@ -7,7 +7,7 @@ from django.utils import timezone
 
 from appliance.access import roles
 from appliance.audit import chain
-from appliance.sandboxes import services
+from appliance.sandboxes import services, transitions, work
 from appliance.sandboxes.models import Image, Sandbox
 from tests.accounts import CODER, make_caller
 from tests.console.support import Console, events, sent_back, words, work_of
@@ -103,6 +103,53 @@ def test_time_that_a_program_added_while_the_dialog_was_open_stays(running, syst
     assert owner.still_valid()
     services.extend(owner, sandbox.id, 12_900)
     assert moved_by(console, sandbox, **opened)[0] == 10_000 + 1800
+
+
+def test_a_sandboxs_time_leaves_out_its_pauses(console, admin):
+    now = timezone.now()
+    times = {"started_at": now - timedelta(seconds=150), "resumed_at": now - timedelta(seconds=12), "ended_at": now}
+    phases = {"state_since": now, "phase_seconds": {"running": 50, "paused": 100}}
+    text = words(console.get(f"sandboxes/{work_of(admin, 'sandbox', 'destroyed', **times, **phases).id}/"))
+    assert "Ran for50 s" in text and "Paused for1 min 40 s" in text
+
+
+def test_a_page_says_who_ended_the_work_or_what_did(console, agent, operator):
+    task, starved = work_of(agent, state="queued"), work_of(agent)
+    work.end(operator, "task", task.id, "wrong branch")
+    assert "Cancelled by operator: wrong branch" in words(console.get(f"tasks/{task.id}/"))
+    transitions.finish(starved, "failed", "it ran out of memory, of which its VM has 512 MiB")
+    assert "It ran out of memory" in words(console.get(f"tasks/{starved.id}/"))
+
+
+def test_whoever_may_contain_cancels_a_task_that_they_cannot_see(agent):
+    task = work_of(agent, state="queued", command=["secret-plan"])
+    console = Console(make_caller("guard", {"permissions": ["tasks.submit", "work.contain"]}, "user"))
+    page = console.client.post(f"/console/tasks/{task.id}/cancel/", follow=True)
+    assert "was cancelled" in words(page) and "secret-plan" not in words(page) and page.status_code == 200
+    assert Sandbox.objects.get().state == "cancelled"
+
+
+@pytest.mark.parametrize("kind", ["task", "sandbox"])
+def test_work_is_found_by_a_part_of_what_names_it(console, agent, system, kind):
+    wanted = work_of(agent, kind, profile="coding", labels={"ticket": "T-1042"}, command=["pytest", "-k", "Login"])
+    other = work_of(make_caller("nightly", "coder"), kind)
+    longer = work_of(make_caller("nightly-2", "coder"), kind)
+
+    def found(**query):
+        return console.get("tasks/" if kind == "task" else "sandboxes/", **query).context["page"].rows
+
+    for text in ("CI-b", "t-104", "ticket=T-1042", "login PYTEST", wanted.id[:8].upper()):
+        assert found(q=text) == [wanted], text
+    assert found(owner="CI") == found(profile="cod") == [wanted]
+    assert found(owner="nightly") == [other] and found(owner="night") == [longer, other] and not found(q="absent")
+
+
+def test_a_role_shows_the_numbers_that_its_work_gets(console, system, monkeypatch):
+    monkeypatch.setenv("FUMEHOOD_MAX_TIMEOUT", "5000")
+    roles.save(system, "odd", {"limits": {"memory_mib": 256, "timeout": 9000}, "defaults": {"timeout": 8000}})
+    text = words(console.get("roles/odd/"))
+    assert "Memory (MiB) 256 256 " in text
+    assert "Timeout (seconds) 5,000Lowered from 8,000 5,000The host's; the role's is 9,000" in text
 
 
 def test_a_deadline_comes_forward_only_when_asked(running):

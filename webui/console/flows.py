@@ -1,14 +1,15 @@
 """The two exchanges that most pages are made of: filling in a form, and confirming an action."""
 
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any, Self, TypeVar
 
 from django import forms as django_forms
+from django.contrib import messages
 from django.http import HttpResponseBase, QueryDict
 
 from appliance.access import changes, references
 from appliance.access.models import Configured
-from appliance.errors import Conflict, Invalid, NotFound
+from appliance.errors import Conflict, Fault, Invalid, NotFound
 from webui import downloads
 from webui.api import reading
 from webui.console import differences, forms
@@ -16,6 +17,7 @@ from webui.console.pages import Request, done, note_refusal, show
 
 Action = Callable[[], HttpResponseBase | None]
 Item = TypeVar("Item", bound=Configured)
+MOST_WARNINGS = 10
 
 
 def posted(request: Request) -> QueryDict | None:
@@ -198,6 +200,20 @@ def outcome(change: changes.Change) -> str:
     what = "the settings" if noun == "site" else f"the {noun} {name}"
     said = {"created": f"Created {what}.", "changed": f"Saved {what}."}.get(change.action, "Nothing was changed.")
     return f"{said} Note: {change.note}." if change.note else said
+
+
+def saved(request: Request, change: changes.Change, route: str, *arguments: Any) -> HttpResponseBase:
+    """Say what a save did and what it warns of, and go to `route`."""
+    response = done(request, outcome(change), route, *arguments)
+    warn(request, change.warnings)
+    return response
+
+
+def warn(request: Request, warnings: Sequence[Fault | str]) -> None:
+    for warning in warnings[:MOST_WARNINGS]:
+        messages.warning(request, str(warning))
+    if len(warnings) > MOST_WARNINGS:
+        messages.warning(request, f"There are {len(warnings):,} warnings in all.")
 
 
 def delete(

@@ -9,7 +9,6 @@ from urllib.parse import urlencode
 from django.contrib import auth, messages
 from django.contrib.auth.middleware import get_user
 from django.contrib.sessions.backends.db import SessionStore
-from django.contrib.sessions.models import Session
 from django.db import DatabaseError
 from django.http import HttpRequest, HttpResponse
 from django.shortcuts import redirect
@@ -17,7 +16,6 @@ from django.urls import reverse
 from django_htmx.http import HttpResponseClientRedirect
 
 from appliance.access.callers import Caller
-from appliance.access.models import Account
 from appliance.site import sections
 from appliance.store.transactions import write_lock
 from webui.api import reading
@@ -60,14 +58,6 @@ def update_session(request: HttpRequest, key: str, change: Callable[[Any], Any])
         request.session.modified = modified
         if stored.session_key:  # It has none if the session has ended.
             stored.save()
-
-
-def end_sessions_if_deactivated(instance: Account, **_: Any) -> None:
-    """Or else they would work again, second factor and all, when the user is reactivated."""
-    if not instance.is_active:
-        for session in Session.objects.all():
-            if session.get_decoded().get(auth.SESSION_KEY) == str(instance.pk):
-                session.delete()
 
 
 def detour(request: Any, stage: str = "") -> HttpResponse | None:

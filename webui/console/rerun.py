@@ -33,6 +33,10 @@ def differences(caller: Caller, task: Sandbox) -> Iterator[str]:
         yield f"Only {task.owner_name} may see the values of its variables. Enter them again: {_some([*task.env])}."
     if files := _input_files(task):
         yield f"Its input files are not carried over. Add them again: {_some(files)}."
+    elif task.input_count:
+        yield "Its input files are not carried over. Add them again."
+    if task.stdin:
+        yield "It was sent a standard input, which the console cannot send."
     for kind, names in (("profile", [task.profile]), ("image", [task.image]), ("secret", task.secrets)):
         known, then = references.names(kind), "It is left out." if kind == "secret" else "Choose another."
         for name in names:
@@ -43,7 +47,7 @@ def differences(caller: Caller, task: Sandbox) -> Iterator[str]:
     if Image.objects.filter(name=task.image).exclude(digest=task.image_digest).exists():
         yield f"The image {task.image} has been replaced since that task was submitted."
     for name in bounds.DEFAULT_SIZES:
-        if (most := bounds.limit(caller.role, name, host.limits())) and getattr(task, name) > most:
+        if getattr(task, name) > (most := host.in_force(caller.role).limits[name]):
             yield f"Its {name} of {getattr(task, name):,} is over your limit of {most:,}. Lower it."
 
 

@@ -1,6 +1,5 @@
 """A form for each section of the site's settings."""
 
-import re
 from collections.abc import Callable
 from dataclasses import replace
 from typing import Any
@@ -9,11 +8,10 @@ from django import forms as django_forms
 
 from appliance.egress import grants
 from appliance.errors import Fault
-from appliance.site import sections
+from appliance.site import redaction, sections
 from webui.console import flows, forms
 from webui.console.pages import Request
 
-WITHHELD = "[removed]"
 _AFTER_HOST = r"\s++(?:=|:(?=\s))?|[:=]"  # A colon that begins an address, as in `localhost ::1`, is not one.
 
 
@@ -25,23 +23,17 @@ def pem(label: str, help_text: str, first_line: str, required: bool = False) -> 
 class Discreet(forms.Form):
     """When it is refused, a private key or a login that was pasted into it is not sent back with the rest."""
 
-    CREDENTIALS = (
-        r"-----BEGIN [A-Z ]*PRIVATE KEY[A-Z ]*-----(?s:.*?)(?:-----END [A-Z ]*-----|\Z)",
-        r"(?<=://)[^/\s]{1,1000}(?=@)",
-    )
-
     def attempt(self, action: Callable[[], Any]) -> Any:
         result = super().attempt(action)
         for name in self.fields if self.errors else ():
             typed = self.data.get(name, "")
             if (kept := self.without_credentials(typed)) != typed:
                 self.data[name] = kept  # type: ignore[index]
-                self.add_error(name, f"what looked like a credential was replaced by {WITHHELD}")
+                self.add_error(name, f"what looked like a credential was replaced by {redaction.WITHHELD}")
         return result
 
     def without_credentials(self, text: str) -> str:
-        # The line breaks stay, so that errors still point at their lines.
-        return re.sub("|".join(self.CREDENTIALS), lambda found: WITHHELD + "\n" * found[0].count("\n"), text)
+        return redaction.without_logins(text)
 
 
 class Authority(Discreet):
@@ -50,10 +42,9 @@ class Authority(Discreet):
 
 
 class SiteFile(Discreet):
-    CREDENTIALS = (*Discreet.CREDENTIALS, r"(?<=\bvalue: )[^\r\n]+")  # type: ignore[assignment]
-
     text = forms.Lines("Site file", "All of it is applied, or none. What it omits is left alone.", "version: 1", True)
     text.widget.attrs["rows"] = 14
+    token = django_forms.CharField(widget=django_forms.HiddenInput, required=False)  # Names the change that was shown.
 
     def place(self, fault: Fault) -> None:
         lines = self.fields["text"].lines  # type: ignore[attr-defined]
@@ -62,12 +53,7 @@ class SiteFile(Discreet):
         self.add_error("text", forms.LineError(line, cause) if line else str(fault))
 
     def without_credentials(self, text: str) -> str:
-        lines = super().without_credentials(text).split("\n")
-        for fault in self.problem.faults if self.problem else ():
-            if fault.field.startswith("secrets") and "`fumehood secret set`" in fault.message and fault.line:
-                for index, line in enumerate(lines[fault.line - 1 : fault.line], fault.line - 1):
-                    lines[index] = f"{line.partition(':')[0]}: {WITHHELD}"
-        return "\n".join(lines)
+        return redaction.without_credentials(text)
 
 
 class Section(Discreet, flows.Editor):

@@ -3,13 +3,14 @@
 from datetime import timedelta
 from typing import Any
 
+from django.db.models import QuerySet
 from django.http import HttpResponseBase
 from django.urls import reverse
 from django.utils import timezone
 
 from appliance.access import bounds, references
 from appliance.sandboxes import host, work
-from appliance.sandboxes.models import Kind, Sandbox
+from appliance.sandboxes.models import BULKY, Kind, Sandbox
 from appliance.sandboxes.states import State
 from webui.console import flows, forms, navigation, paging
 from webui.console.pages import Request, done, show
@@ -22,10 +23,11 @@ _NOT_FOR = {
 
 
 class Filter(forms.Form):
+    q = forms.text("Search", example="An ID, a name, a label or a word of the command")
+    q.widget.attrs["maxlength"] = work.TEXT["maxLength"]
     state = forms.choice("State", required=False)
     owner = forms.text("Owner")
     profile = forms.text("Profile")
-    id = forms.text("ID begins with", code=True)
 
 
 def listing(request: Request, kind: Kind, template: str) -> HttpResponseBase:
@@ -36,17 +38,24 @@ def listing(request: Request, kind: Kind, template: str) -> HttpResponseBase:
     if not request.caller.can(*navigation.ALL_WORK):
         del form.fields["owner"]
     chosen = form.given(*form.fields) if form.is_valid() else {}
-    start = chosen.pop("id", "").lower()
-    found = work.search(request.caller, kind, **chosen).order_by("-number")
-    if start:
-        found = found.filter(id__gte=start, id__lt=f"{start}~")
+    found = work.search(request.caller, kind, state=chosen.get("state", ""), text=chosen.get("q", ""))
+    for field, column in (("owner", "owner_name"), ("profile", "profile")):
+        if field in chosen:
+            found = _named(found, column, chosen[field])
     if (before := paging.cursor(request)) is not None:
         found = found.filter(number__lt=before)
     # Numbers first: where the database has to sort, it then does not drag whole rows along.
-    numbers = found.values("number")[: 0 if form.errors else paging.SIZE + 1]
-    rows = Sandbox.objects.filter(number__in=numbers).defer("env", "artifacts", "image_config").order_by("-number")
-    page = paging.by_cursor(request, list(rows), lambda row: row.number)
-    return show(request, template, form=form, page=page, filtered=bool(chosen or start or form.errors))
+    numbers = found.order_by("-number").values("number")[: 0 if form.errors else paging.SIZE + 1]
+    unread = [name for name in BULKY if (kind, name) != (Kind.SANDBOX, "labels")]
+    rows = Sandbox.objects.filter(number__in=numbers).select_related("listing").defer(*unread, "listing__text")
+    page = paging.by_cursor(request, list(rows.order_by("-number")), lambda row: row.number)
+    return show(request, template, form=form, page=page, filtered=bool(chosen or form.errors))
+
+
+def _named(found: QuerySet[Sandbox], column: str, text: str) -> QuerySet[Sandbox]:
+    """Keep the work that has this very name or, if there is none, a name with this in it."""
+    exact = found.filter(**{column: text})
+    return exact if exact.exists() else found.filter(**{f"{column}__icontains": text})
 
 
 class Wish(forms.Form):
@@ -64,7 +73,8 @@ class Wish(forms.Form):
 
     def __init__(self, request: Request, **initial: Any) -> None:
         role, data = request.caller.role, flows.posted(request)
-        defaults = {name: role.defaults.get(name, value) for name, value in bounds.DEFAULT_NAMES.items()}
+        in_force = host.in_force(role)
+        defaults = {name: in_force.defaults[name] for name in bounds.DEFAULT_NAMES}
         super().__init__(data, None if data is None else request.FILES, initial=defaults | initial)
         for field, kind in (("profile", "profile"), ("image", "image"), ("secrets", "secret")):
             names = [name for name in references.names(kind) if role.may_use(kind, name)]
@@ -72,10 +82,9 @@ class Wish(forms.Form):
             self.offer(field, names, "" if kind == "secret" or self[field].value() in names else "Choose one")
             # Whatever else is sent goes on to the service, which refuses it by name and records that.
             self.fields[field].valid_value = lambda value: True  # type: ignore[attr-defined]
-        for name, fallback in bounds.DEFAULT_SIZES.items():
-            most = bounds.limit(role, name, host.limits()) or fallback
-            self.fields[name].widget.attrs["placeholder"] = min(role.defaults.get(name, fallback), most)
-            self.fields[name].help_text = f"At most {most:,}"
+        for name in SIZES:
+            self.fields[name].widget.attrs["placeholder"] = in_force.defaults[name]
+            self.fields[name].help_text = f"At most {in_force.limits[name]:,}"
 
     def request(self) -> dict[str, Any]:
         return {**self.given("profile", "image", "env", "labels", *SIZES), "secrets": self.cleaned_data["secrets"]}
@@ -91,14 +100,14 @@ def may_end(request: Request, one: Sandbox) -> bool:
 
 
 def end(request: Request, kind: Kind, id: str, verb: str, effects: list[str]) -> HttpResponseBase:
-    one, form = work.get(request.caller, kind, id), flows.Why(flows.posted(request))
-    if not work.owns(request.caller, one):
-        request.caller.require("work.contain")
+    one, form = work.get_to_end(request.caller, kind, id), flows.Why(flows.posted(request))
+    sees_it = work.owns(request.caller, one) or request.caller.can(*navigation.ALL_WORK)
+    onward = (kind, id) if sees_it else ("overview",)
 
     def action() -> HttpResponseBase:
         work.end(request.caller, kind, id, form.cleaned_data["why"])
         said = "had ended already" if one.is_final else "was cancelled" if one.is_task else "was destroyed"
-        return done(request, f"The {kind} {said}.", kind, id)
+        return done(request, f"The {kind} {said}.", *onward)
 
     whose = "" if work.owns(request.caller, one) else f"It belongs to {one.owner_name}."
     return flows.confirm(
@@ -106,7 +115,7 @@ def end(request: Request, kind: Kind, id: str, verb: str, effects: list[str]) ->
         action,
         heading=f"{verb} the {kind} {id[:8]}?",
         button=f"{verb} {kind}",
-        back=reverse(f"console:{kind}", args=[id]),
+        back=reverse(f"console:{onward[0]}", args=onward[1:]),
         effects=[whose, *effects],
         form=form,
     )

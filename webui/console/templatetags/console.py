@@ -19,7 +19,7 @@ _TONES = {
     "good": ("succeeded", "allowed", "active"),
     "busy": ("running", "starting", "pausing"),
     "warn": ("timed_out", "warning", "unsigned", "expired", "paused"),
-    "bad": ("failed", "error", "stopped", "denied", "alert", "suspended", "broken"),
+    "bad": ("failed", "error", "stopped", "denied", "alert", "suspended", "refused", "broken"),
 }
 _TONE = {word: tone for tone, words in _TONES.items() for word in words}
 
@@ -72,7 +72,7 @@ def duration(span: timedelta | float) -> str:
 def ran_for(work: Any) -> str:
     if not work.started_at:
         return ""
-    seconds = ((work.ended_at or timezone.now()) - work.started_at).total_seconds()
+    seconds = work.running_seconds
     return wording.duration(seconds if work.ended_at else max(round(seconds), 1))
 
 

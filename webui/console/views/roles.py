@@ -7,14 +7,14 @@ from django.db.models import Count
 from django.http import HttpResponseBase
 from django.urls import path, reverse
 
-from appliance.access import bounds, references, roles
+from appliance.access import authentication, bounds, references, roles
 from appliance.access.models import Role
 from appliance.access.permissions import EVERY, LIMITS, PERMISSIONS
 from appliance.errors import Conflict
 from appliance.sandboxes import host
 from webui.console import flows, forms, paging, usage
 from webui.console.navigation import NEEDS
-from webui.console.pages import FORM, Request, done, page, show
+from webui.console.pages import FORM, Request, page, show
 
 _KINDS = ("profile", "secret", "image")
 _DEFAULTS = (*bounds.DEFAULT_NAMES, *bounds.DEFAULT_SIZES)
@@ -57,12 +57,14 @@ class RoleForm(flows.Named):
                 self.offer("default_secrets", names)
             else:
                 self.offer(f"default_{kind}", names, f"Not set ({bounds.DEFAULT_NAMES[kind]})")
-        for name, fallback in bounds.DEFAULT_SIZES.items():
+        fallbacks = host.in_force(Role(limits=role.limits if role else {})).defaults
+        for name in bounds.DEFAULT_SIZES:
             self.fields[f"default_{name}"] = forms.number(LABELS[name])
-            self.fields[f"default_{name}"].widget.attrs["placeholder"] = fallback
-        for name, most in (dict.fromkeys(LIMITS, "") | host.limits()).items():
+            self.fields[f"default_{name}"].widget.attrs["placeholder"] = fallbacks[name]
+        of_host = {"requests_per_minute": authentication.host_rate()} | host.limits()
+        for name in LIMITS:
             self.fields[f"limit_{name}"] = forms.number(LABELS.get(name, name))
-            self.fields[f"limit_{name}"].widget.attrs["placeholder"] = most
+            self.fields[f"limit_{name}"].widget.attrs["placeholder"] = of_host.get(name, "")
 
     def spread(self, document: dict[str, Any]) -> dict[str, Any]:
         parts = ("default", "limit")
@@ -95,21 +97,33 @@ def index(request: Request) -> HttpResponseBase:
 
 @page(*NEEDS["roles"])
 def detail(request: Request, name: str) -> HttpResponseBase:
-    role, of_host = roles.get(request.caller, name), host.limits()
-    sizes = [
-        (label, role.defaults.get(size, bounds.DEFAULT_SIZES.get(size)), role.limits.get(size), of_host.get(size))
-        for size, label in LABELS.items()
-    ]
+    role = roles.get(request.caller, name)
     return show(
         request,
         "role",
         role=role,
         permissions={permission: PERMISSIONS[permission] for permission in role.permissions},
         defaults=bounds.DEFAULT_NAMES | role.defaults,
-        sizes=sizes,
+        sizes=_sizes(role),
         page=paging.by_number(request, role.accounts.order_by("name")),
         history=usage.history(request.caller, role.subject),
     )
+
+
+def _sizes(role: Role) -> list[dict[str, Any]]:
+    """Give each default and limit that is in force, with what the role itself says."""
+    in_force = host.in_force(role)
+    limits = {"requests_per_minute": authentication.host_rate()} | in_force.limits
+    return [
+        {
+            "label": label,
+            "default": in_force.defaults.get(name),
+            "own_default": role.defaults.get(name),
+            "limit": limits[name],
+            "own_limit": role.limits.get(name),
+        }
+        for name, label in LABELS.items()
+    ]
 
 
 @page("access.manage", methods=FORM)
@@ -121,7 +135,7 @@ def edit(request: Request, name: str = "") -> HttpResponseBase:
 
     def save() -> HttpResponseBase:
         arguments = form.arguments()
-        return done(request, flows.outcome(roles.save(request.caller, *arguments)), "role", arguments[0])
+        return flows.saved(request, roles.save(request.caller, *arguments), "role", arguments[0])
 
     return flows.fill(request, form, save, "role_form", role=role)
 

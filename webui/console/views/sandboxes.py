@@ -8,7 +8,6 @@ from django.shortcuts import redirect
 from django.urls import path, reverse
 from django.utils import timezone
 
-from appliance.access import bounds
 from appliance.access.callers import Caller, service
 from appliance.errors import Invalid
 from appliance.sandboxes import host, services, work
@@ -75,7 +74,7 @@ def detail(request: Request, id: str) -> HttpResponseBase:
 @page("sandboxes.create", methods=FORM)
 def extend(request: Request, id: str) -> HttpResponseBase:
     sandbox = services.own(request.caller, id, State.RUNNING)
-    room = max((bounds.limit(request.caller.role, "timeout", host.limits()) or 0) - sandbox.timeout, 0)
+    room = max(host.in_force(request.caller.role).limits["timeout"] - sandbox.timeout, 0)
     form = Extension(flows.posted(request), initial={"seconds": min(_USUAL_EXTENSION, room)})
 
     def action() -> HttpResponseBase:

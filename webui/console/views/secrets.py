@@ -3,14 +3,12 @@
 from functools import partial
 from typing import Any
 
-from django.db import transaction
 from django.http import HttpResponseBase
 from django.urls import path, reverse
 
 from appliance.audit import summaries
 from appliance.egress import secrets
 from appliance.egress.models import Secret
-from appliance.errors import Invalid
 from webui.console import flows, forms, paging, usage
 from webui.console.navigation import NEEDS
 from webui.console.pages import FORM, Request, done, page, show
@@ -88,15 +86,13 @@ def edit(request: Request, name: str = "") -> HttpResponseBase:
 
     def save() -> HttpResponseBase:
         arguments, value = form.arguments(), form.cleaned_data["value"] or None
-        with transaction.atomic():
-            change = secrets.save(request.caller, *arguments, value)
-            if change.note:  # The old value would be void, and running work would lose it.
-                raise Invalid(
-                    "enter the value again: it is sealed together with where and how it is sent", field="value"
-                )
-        return done(
+        # With no new value, voiding the old one would take it from running work.
+        change = secrets.save(request.caller, *arguments, value, keep_value=True)
+        response = done(
             request, flows.outcome(change) if change or not value else "Saved the value.", "secret", arguments[0]
         )
+        flows.warn(request, change.warnings)
+        return response
 
     return flows.fill(request, form, save, "secret_form", secret=secret)
 
@@ -108,7 +104,9 @@ def rotate(request: Request, name: str) -> HttpResponseBase:
 
     def action() -> HttpResponseBase:
         secrets.set_value(request.caller, name, form.cleaned_data["value"], form.cleaned_data["version"])
-        return done(request, f"The secret {name} has its new value.", "secret", name)
+        response = done(request, f"The secret {name} has its new value.", "secret", name)
+        flows.warn(request, secrets.value_warnings(form.cleaned_data["value"]))
+        return response
 
     verb = "Rotate" if secret.has_value else "Set"
     back = reverse("console:secret", args=[name])

@@ -4,6 +4,7 @@ from typing import Any
 
 from cryptography import x509
 from django.http import HttpResponseBase
+from django.shortcuts import redirect
 from django.urls import path, reverse
 
 from appliance import __version__, schemas
@@ -37,7 +38,7 @@ def section(request: Request, name: str) -> HttpResponseBase:
 
     def save() -> HttpResponseBase:
         change = sections.save(caller, name, form.document(), form.cleaned_data["version"])
-        return done(request, flows.outcome(change), f"settings-{name}")
+        return flows.saved(request, change, f"settings-{name}")
 
     sending = name == "siem" and forwarding.destination()
     state = {"forwarding": forwarding.status(), "backlog": forwarding.backlog()} if sending else {}
@@ -99,7 +100,9 @@ def switch_lockdown(request: Request, on: bool) -> HttpResponseBase:
     form = flows.Why(flows.posted(request))
 
     def action() -> HttpResponseBase:
-        lockdown.switch(request.caller, on, form.cleaned_data["why"])
+        if notice := lockdown.switch(request.caller, on, form.cleaned_data["why"])["notice"]:
+            flows.warn(request, [notice])
+            return redirect("console:settings")
         return done(request, "All egress is now denied." if on else "The lockdown is lifted.", "settings")
 
     running = wording.counted(health.load().counts["running"], "VM")
@@ -126,15 +129,26 @@ def site_file(request: Request) -> HttpResponseBase:
     form, checked = settings_forms.SiteFile(flows.posted(request)), {}
 
     def run() -> HttpResponseBase | None:
-        check = "apply" not in request.POST
-        made = [change for change in apply.apply(request.caller, request.POST["text"].encode(), check) if change]
-        if check:
-            checked["changes"] = [(change, differences.between(change.before, change.after)) for change in made]
-            return None
-        notes = "".join(f" {change.subject}: {change.note}." for change in made if change.note)
-        return done(request, f"Applied the file: {wording.counted(len(made), 'change')}.{notes}", "settings")
+        data = request.POST["text"].encode()
+        if "apply" in request.POST:
+            try:
+                return _applied(request, apply.apply(request.caller, data, token=form.cleaned_data["token"]))
+            except apply.Stale as stale:
+                form.status = stale.status
+        outcome = apply.apply(request.caller, data, check=True)
+        form.data["token"] = outcome.token  # type: ignore[index]
+        made = [(change, differences.between(change.before, change.after)) for change in outcome.changes if change]
+        checked.update(changes=made, omitted=outcome.omitted, warnings=outcome.warnings, again="apply" in request.POST)
+        return None
 
     return flows.fill(request, form, run, "settings_file", tab="file", checked=checked)
+
+
+def _applied(request: Request, outcome: apply.Outcome) -> HttpResponseBase:
+    made = [change for change in outcome.changes if change]
+    response = done(request, f"Applied the file: {wording.counted(len(made), 'change')}.", "settings")
+    flows.warn(request, [*(f"{change.subject}: {change.note}" for change in made if change.note), *outcome.warnings])
+    return response
 
 
 urlpatterns = [
