@@ -8,9 +8,11 @@ A database backend implements both by giving its connections an `intent`, which 
 
 import logging
 import os
+import threading
 import traceback
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
+from contextvars import ContextVar
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -21,6 +23,9 @@ log = logging.getLogger(__name__)
 
 LIMIT = 0.1
 _PACKAGES = tuple(str(Path(__file__).parents[2] / name) for name in ("appliance", "webui"))
+
+# Where this thread's account queues first, so that another account's writer waits behind only one of its writers.
+own_queue: ContextVar["threading.Lock | None"] = ContextVar("own_queue", default=None)
 
 
 @dataclass(frozen=True)

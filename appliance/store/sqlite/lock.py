@@ -10,9 +10,11 @@ import threading
 import time
 from collections.abc import Iterator
 from concurrent.futures import Future
-from contextlib import contextmanager, nullcontext
+from contextlib import ExitStack, contextmanager
 
 from django.db import OperationalError
+
+from appliance.store.transactions import own_queue
 
 _ordinary = threading.Lock()
 
@@ -20,21 +22,16 @@ _ordinary = threading.Lock()
 @contextmanager
 def holding(path: str, timeout: float, urgent: bool) -> Iterator[None]:
     deadline = time.monotonic() + timeout
-    try:
-        with nullcontext() if urgent else _first_in_process(timeout), _file_lock(path, deadline):
-            yield
-    except TimeoutError:
-        raise OperationalError(f"another writer has held the database for {timeout:g} s") from None
-
-
-@contextmanager
-def _first_in_process(timeout: float) -> Iterator[None]:
-    if not _ordinary.acquire(timeout=timeout):
-        raise TimeoutError
-    try:
+    with ExitStack() as held:
+        try:
+            for queue in () if urgent else filter(None, (own_queue.get(), _ordinary)):
+                if not queue.acquire(timeout=max(deadline - time.monotonic(), 0)):
+                    raise TimeoutError
+                held.callback(queue.release)
+            held.enter_context(_file_lock(path, deadline))
+        except TimeoutError:
+            raise OperationalError(f"another writer has held the database for {timeout:g} s") from None
         yield
-    finally:
-        _ordinary.release()
 
 
 @contextmanager
