@@ -10,11 +10,15 @@ from .commands import Commands
 from .defaults import Defaults
 from .files import Files
 from .identity import Identity
+from .resolver import Resolver
 from .server import Call
 from .spawner import Spawner
 from .spool import Spool
 from .watchers import Watchers
 from .wire import Document, Wire
+
+# The host asks for these before it uses a call or a field that an earlier release's agent lacks.
+_ABILITIES = ["partial_input", "links", "stand_in_range"]
 
 # What most work begins with. Read once before the snapshot, their pages are shared by every clone.
 _REHEARSALS = [
@@ -28,22 +32,23 @@ _REHEARSALS = [
 
 
 class Agent:
-    def __init__(self, spawner: Spawner, spool: Spool, random_device: int) -> None:
+    def __init__(self, spawner: Spawner, spool: Spool, resolver: Resolver, random_device: int) -> None:
         accounts.ensure_default_user()
         defaults, additions = Defaults(), Additions()
         files, watchers = Files(defaults), Watchers(defaults)
         self._spawner = spawner
-        self._identity = Identity(defaults, additions, random_device)
+        self._identity = Identity(defaults, additions, resolver, random_device)
         self._rehearsals = _REHEARSALS
         self._commands = commands = Commands(spawner, spool, defaults)
         self.calls: dict[str, Call] = {
-            "ping": lambda _: {},
+            "ping": lambda _: {"abilities": _ABILITIES},
             "warm_up": self._warm_up,
             "prepare": self._identity.prepare,
             "export_root": partial(archives.export_root, additions),
             "start": commands.start,
             "read": commands.read,
             "write_stdin": commands.write_stdin,
+            "offer_stdin": commands.offer_stdin,
             "signal": commands.signal,
             "resize": commands.resize,
             "commands": commands.describe_all,

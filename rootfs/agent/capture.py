@@ -45,12 +45,12 @@ table inet fumehood {{
 """
 
 
-def start(dial: Dial) -> None:
+def start(dial: Dial, resolver: Resolver) -> None:
     with contextlib.suppress(ValueError):
         resource.setrlimit(resource.RLIMIT_NOFILE, (16384, 524288))
     subprocess.run(["ip", "-batch", "-"], input=_ROUTES.encode(), check=True)
     subprocess.run(["nft", "-f", "-"], input=_RULES.encode(), check=True)
-    capture = _Capture(dial)
+    capture = _Capture(dial, resolver)
     capture.listen(socket.AF_INET, "127.0.0.1")
     if subprocess.run(["ip", "-6", "-batch", "-"], input=_IPV6_ROUTES.encode(), check=False).returncode == 0:
         capture.listen(socket.AF_INET6, "::1")
@@ -58,10 +58,10 @@ def start(dial: Dial) -> None:
 
 
 class _Capture:
-    def __init__(self, dial: Dial) -> None:
+    def __init__(self, dial: Dial, resolver: Resolver) -> None:
         self.loop = asyncio.new_event_loop()
         self._dial = dial
-        self._resolver = Resolver()
+        self._resolver = resolver
         self._tasks: set[asyncio.Task[None]] = set()
         self._questions = socket.socket(type=socket.SOCK_DGRAM)
         self._questions.bind((RESOLVER, 53))

@@ -23,6 +23,7 @@ class Cgroups:
         (workload / "memory.max").write_text(str(max(available - _KEPT_BYTES, available // 2)))
         # Few enough that a fork bomb meets this limit before it has pushed every program out of memory.
         (workload / "pids.max").write_text(str(min(max(available >> 20, 128), 16384)))
+        (workload / "cgroup.subtree_control").write_text("+memory")  # So that each command counts its own kills.
         self._folder = os.open(workload, os.O_DIRECTORY)
         self._numbers = itertools.count()
         self._spent: set[str] = set()
@@ -44,6 +45,14 @@ class Cgroups:
                 os.write(switch, b"1")
             finally:
                 os.close(switch)
+
+    def met_oom_kill(self, name: str) -> bool:
+        """Whether the kernel has killed a process of the group for want of memory."""
+        try:
+            with open(os.open(f"{name}/memory.events", os.O_RDONLY, dir_fd=self._folder), "rb", buffering=0) as events:
+                return b"oom_kill 0" not in events.read(4096).splitlines()
+        except OSError:
+            return False
 
     def release(self, name: str) -> None:
         self._spent.add(name)

@@ -131,11 +131,11 @@ class Command:
         return len(data)
 
     def _finish(self, timed_out: bool) -> None:
-        code = self._child.exit_code()
+        ending = {"code": self._child.exit_code(), "timed_out": timed_out, "out_of_memory": self._child.met_oom_kill()}
         with self._changed:
             for stream in self.streams:
                 stream.close()
-            self.exit = {"code": code, "timed_out": timed_out, "seconds": time.monotonic() - self._began}
+            self.exit = ending | {"seconds": time.monotonic() - self._began}
             self._child.close()
             self._changed.notify_all()
         with self._writing:
@@ -182,9 +182,17 @@ class Command:
             set_size(self._open_input(), columns, rows)
 
     def write(self, data: bytes, close: bool) -> None:
-        deadline = time.monotonic() + _STDIN_PATIENCE
         if close and self.facts["terminal"]:
             data, close = data + b"\x04", False
+        if (taken := self.offer(data, _STDIN_PATIENCE)) < len(data):
+            raise Refusal("conflict", f"the command is not reading its input; {taken} bytes fit")
+        if close:
+            with self._writing:
+                self._close_input()
+
+    def offer(self, data: bytes, patience: float) -> int:
+        """Passes on what the command takes within `patience` seconds, and returns how much that was."""
+        deadline = time.monotonic() + patience
         with self._writing:
             rest = memoryview(data)
             while rest:
@@ -192,15 +200,13 @@ class Command:
                     rest = rest[os.write(self._open_input(), rest) :]
                 except BlockingIOError:
                     if time.monotonic() > deadline:
-                        taken = len(data) - len(rest)
-                        raise Refusal("conflict", f"the command is not reading its input; {taken} bytes fit") from None
+                        break
                     poller = select.poll()
                     poller.register(self._open_input(), select.POLLOUT)
                     poller.poll(100)
                 except OSError:
                     raise Refusal("conflict", "the command has closed its input") from None
-            if close:
-                self._close_input()
+        return len(data) - len(rest)
 
     def _open_input(self) -> int:
         if self.exit is not None:

@@ -52,7 +52,7 @@ class Commands:
         if len(self._commands) - len(self._ended) >= MOST_RUNNING:
             raise Refusal("too_many", f"the sandbox already runs {MOST_RUNNING} commands")
         account = self._defaults.account(user)
-        env = self._defaults.environment(account, bool(terminal)) | env
+        env = self._defaults.environment(account, bool(terminal), env)
         _check(id, argv, env, tag)
         folder = self._defaults.resolve(cwd or ".", account)
         if make_cwd or not cwd:
@@ -131,6 +131,9 @@ class Commands:
     def write_stdin(self, wire: Wire, id: str, close: bool) -> Document:
         self._find(id).write(wire.data, close)
         return {}
+
+    def offer_stdin(self, wire: Wire, id: str, patience: float) -> Document:
+        return {"taken": self._find(id).offer(wire.data, patience)}
 
     def signal(self, _: Wire, id: str, number: int) -> Document:
         if not 0 < number < signal.NSIG:

@@ -5,6 +5,7 @@ import re
 
 from . import accounts
 from .accounts import Account
+from .logins import PATH_COPY
 from .wire import Refusal
 
 _PATH = "/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin"
@@ -21,10 +22,11 @@ class Defaults:
     def account(self, user: str | None) -> Account:
         return accounts.find(user or self.user or accounts.DEFAULT_USER)
 
-    def environment(self, account: Account, terminal: bool) -> dict[str, str]:
+    def environment(self, account: Account, terminal: bool, own: dict[str, str]) -> dict[str, str]:
         plain = {"PATH": _PATH, "LANG": "C.UTF-8", "HOME": account.home, "SHELL": account.shell}
         plain |= {"USER": account.name, "LOGNAME": account.name} | ({"TERM": "xterm-256color"} if terminal else {})
-        return plain | self.trust_env | self.env
+        chosen = self.trust_env | self.env | own
+        return plain | chosen | ({PATH_COPY: chosen["PATH"]} if "PATH" in chosen else {})
 
     def resolve(self, path: str, account: Account) -> str:
         """The absolute form of a caller's path."""

@@ -47,6 +47,7 @@ def describe(path: str, names: Names) -> Document:
         "group": names.groups.get(status.st_gid, str(status.st_gid)),
         "modified": min(max(status.st_mtime, 0), _LATEST_TIME),
         "link_target": shown(target)[:_LONGEST_PATH],
+        "leads_to": shown(os.path.realpath(path))[:_LONGEST_PATH] if target else "",
     }
 
 

@@ -11,7 +11,9 @@ from .files import children, describe, walk
 from .wire import Document, Wire, shown
 
 
-def glob(defaults: Defaults, _: Wire, patterns: list[str], cwd: str | None, user: str | None, most: int) -> Document:
+def glob(
+    defaults: Defaults, _: Wire, patterns: list[str], cwd: str | None, user: str | None, most: int, links: bool = False
+) -> Document:
     account = defaults.account(user)
     base = defaults.resolve(cwd or ".", account)
     names = Names()
@@ -23,17 +25,18 @@ def glob(defaults: Defaults, _: Wire, patterns: list[str], cwd: str | None, user
             if len(found) == most:
                 break
             with contextlib.suppress(OSError):
-                found[path] = describe(path, names)
+                if links or os.path.isfile(path):
+                    found[path] = describe(path, names)
     return {"base": shown(base), "entries": list(found.values())}
 
 
 def _files(path: str, segments: list[str]) -> Iterator[str]:
-    """Unlike the standard library's, `**` follows no link here: a loop of them would never end."""
+    """Files and links. Unlike the standard library's, `**` follows no link here: a loop of them would never end."""
     if not os.path.isdir(path):
-        if not segments and os.path.isfile(path):
+        if not segments and _is_kept(path):
             yield path
     elif not segments or segments == ["**"]:
-        yield from (entry.path for entry in walk(path) if os.path.isfile(entry.path))
+        yield from (entry.path for entry in walk(path) if _is_kept(entry.path))
     elif segments[0] == "**":
         yield from _files(path, segments[1:])
         for entry in walk(path):
@@ -43,5 +46,13 @@ def _files(path: str, segments: list[str]) -> Iterator[str]:
         yield from _files(literal, segments[1:])
     else:
         for entry in children(path):
-            if fnmatch.fnmatchcase(entry.name, segments[0]):
+            if not fnmatch.fnmatchcase(entry.name, segments[0]):
+                continue
+            if len(segments) == 1 and entry.is_symlink():
+                yield entry.path
+            else:
                 yield from _files(entry.path, segments[1:])
+
+
+def _is_kept(path: str) -> bool:
+    return os.path.islink(path) or os.path.isfile(path)

@@ -1,5 +1,6 @@
 """Makes a clone of a snapshot a machine of its own: randomness, time, names, trust and configuration."""
 
+import contextlib
 import fcntl
 import hashlib
 import socket
@@ -7,11 +8,12 @@ import struct
 import threading
 import time
 
+from . import accounts, logins
 from .additions import Additions
 from .defaults import Defaults
-from .resolver import RESOLVER
+from .resolver import DEFAULT_RANGE, RESOLVER, Resolver
 from .trust import Trust
-from .wire import Document, Wire
+from .wire import Document, Refusal, Wire
 
 _UNNAMED = "sandbox"
 _RNDADDENTROPY = 0x40085203
@@ -29,8 +31,9 @@ def set_clock(now: float) -> None:
 
 
 class Identity:
-    def __init__(self, defaults: Defaults, additions: Additions, random_device: int) -> None:
+    def __init__(self, defaults: Defaults, additions: Additions, resolver: Resolver, random_device: int) -> None:
         self._defaults, self._additions, self._random_device = defaults, additions, random_device
+        self._resolver = resolver
         self._lock = threading.Lock()
         self._trust = Trust(additions)
         self._files: dict[str, str] = {}
@@ -48,22 +51,25 @@ class Identity:
         files: dict[str, str] | None,
         user: str | None,
         cwd: str | None,
+        stand_in_range: str = DEFAULT_RANGE,
     ) -> Document:
         defaults = self._defaults
         with self._lock:
             set_clock(now)
             reseed(self._random_device, wire.data)
             socket.sethostname(hostname)
+            self._resolver.use(stand_in_range)
             defaults.env = defaults.env if env is None else env
             defaults.user = defaults.user if user is None else user
             defaults.cwd = defaults.cwd if cwd is None else cwd
             try:
                 self._write_names(hostname)
                 if ca_pem:
-                    self._trust.add(ca_pem.encode())
+                    self._trust.add(ca_pem.encode(), defaults.env, self._accounts())
                     defaults.trust_env = self._trust.environment
                 if files is not None:
                     self._write_files(files)
+                logins.write(self._additions, defaults.trust_env | defaults.env)
             except OSError:
                 # A workload that has filled its disk or wrecked its /etc must still be able to resume.
                 if not self._prepared:
@@ -77,6 +83,15 @@ class Identity:
             if not self._prepared:
                 for name in ("warming", _UNNAMED):
                     self._write_names(name)
+                logins.write(self._additions, {})
+
+    def _accounts(self) -> list[accounts.Account]:
+        """The accounts that commands run as, unless they name another."""
+        found = []
+        for name in (self._defaults.user or accounts.DEFAULT_USER, accounts.DEFAULT_USER, "root"):
+            with contextlib.suppress(Refusal):  # Starting a command says that its user is missing.
+                found.append(accounts.find(name))
+        return found
 
     def _write_names(self, hostname: str) -> None:
         hosts = f"\n127.0.0.1 localhost\n::1 localhost\n127.0.1.1 {hostname}\n"

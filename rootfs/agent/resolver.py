@@ -3,11 +3,12 @@
 import re
 import socket
 import struct
+import threading
 
 RESOLVER = "127.0.0.53"
 OWN_ADDRESS = "198.18.0.1"
-# The rest of 198.18.0.0/15, the range kept for benchmarks, less the addresses that end in 0 or 255.
-_FIRST_BLOCK, _BLOCKS = 0xC61201, 511
+DEFAULT_RANGE = "198.18.0.0/15"  # Kept for benchmarks, so that no real host has these.
+_MOST_NAMES = 511 * 254
 _HEADER = struct.Struct("!HHHHHH")
 _LABEL = re.compile(rb"[a-z0-9_-]{1,63}")
 _A, _INTERNET = 1, 1
@@ -16,10 +17,24 @@ _TTL = 60
 
 
 class Resolver:
-    def __init__(self, capacity: int = _BLOCKS * 254) -> None:
-        self._capacity = capacity
+    def __init__(self, capacity: int = _MOST_NAMES) -> None:
+        self._most = capacity
+        self._lock = threading.Lock()
+        self._range = ""
         self._addresses: dict[str, str] = {}  # The least recently asked comes first.
         self._names: dict[str, str] = {}
+        self.use(DEFAULT_RANGE)
+
+    def use(self, network: str) -> None:
+        """Answers from this range from here on. An address from an earlier one still stands for its name."""
+        address, _, prefix = network.partition("/")
+        with self._lock:
+            if network != self._range:
+                self._range, self._addresses = network, {}
+                # The first 256 addresses are left out, as the guest's own is among them. So are all that end in 0
+                # or 255.
+                self._first_block = (int.from_bytes(socket.inet_aton(address)) >> 8) + 1
+                self._capacity = min(self._most, (2 ** (24 - int(prefix)) - 1) * 254)
 
     def name_of(self, address: str) -> str | None:
         return self._names.get(address)
@@ -27,11 +42,15 @@ class Resolver:
     def address_of(self, name: str) -> str:
         if name == "localhost" or name.endswith(".localhost"):
             return "127.0.0.1"
+        with self._lock:
+            return self._stand_in(name)
+
+    def _stand_in(self, name: str) -> str:
         if name in self._addresses:
             address = self._addresses.pop(name)
         elif len(self._addresses) < self._capacity:
             block, last = divmod(len(self._addresses), 254)
-            address = socket.inet_ntoa(((_FIRST_BLOCK + block) << 8 | last + 1).to_bytes(4))
+            address = socket.inet_ntoa(((self._first_block + block) << 8 | last + 1).to_bytes(4))
         else:
             address = self._addresses.pop(next(iter(self._addresses)))
         self._addresses[name], self._names[address] = address, name

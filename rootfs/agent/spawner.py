@@ -54,6 +54,9 @@ class Child:
         report = self._reports.recv(NUMBER.size)
         return NUMBER.unpack(report)[0] if report else 128 + signal.SIGKILL
 
+    def met_oom_kill(self) -> bool:
+        return self._cgroups.met_oom_kill(self._cgroup)
+
     def close(self) -> None:
         self._reports.close()
         self._orders.close()

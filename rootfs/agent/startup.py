@@ -27,9 +27,11 @@ def run(
     # Imported only now, so that the process that forks for every command stays small.
     from . import capture, server
     from .calls import Agent
+    from .resolver import Resolver
     from .spool import Spool
 
-    capture.start(dial)
+    resolver = Resolver()
+    capture.start(dial, resolver)
     spool = Spool(spool_folder)
     random_device = os.open("/dev/urandom", os.O_WRONLY)
     listener = listen()
@@ -42,7 +44,7 @@ def run(
     os.chroot(".")
     sys.meta_path.clear()
 
-    agent = Agent(spawner, spool, random_device)
+    agent = Agent(spawner, spool, resolver, random_device)
     spawner.restock()
     gc.freeze()
     server.start(listener, agent.calls)

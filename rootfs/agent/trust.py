@@ -1,12 +1,15 @@
 """Makes the image's programs trust the appliance's CA, without running any of the image's slow tools."""
 
 import base64
+import contextlib
 import glob
 import hashlib
 import os
 import re
 import struct
 
+from . import nss
+from .accounts import Account
 from .additions import Additions, read
 
 _SYSTEM_BUNDLES = [
@@ -35,6 +38,20 @@ _BUNDLE_VARIABLES = [
     "AWS_CA_BUNDLE",
     "CARGO_HTTP_CAINFO",
 ]
+# An image may point any of these at a bundle of its own, which then replaces the system's.
+_OWN_BUNDLE_VARIABLES = {
+    *_BUNDLE_VARIABLES,
+    "NODE_EXTRA_CA_CERTS",
+    "NPM_CONFIG_CAFILE",
+    "YARN_HTTPS_CA_FILE_PATH",
+    "DENO_CERT",
+    "CONDA_SSL_VERIFY",
+    "BUNDLE_SSL_CA_CERT",
+    "COMPOSER_CAFILE",
+    "NIX_SSL_CERT_FILE",
+    "HTTPLIB2_CA_CERTS",
+    "GRPC_DEFAULT_SSL_ROOTS_FILE_PATH",
+}
 
 _PEM = re.compile(rb"-----BEGIN CERTIFICATE-----([A-Za-z0-9+/=\s]+)-----END CERTIFICATE-----")
 _JKS_MAGIC = b"\xfe\xed\xfe\xed\0\0\0\2"
@@ -57,13 +74,17 @@ class Trust:
         self._anchors = [_ANCHOR] + [f"{_RED_HAT_ANCHORS}/fumehood.crt"] * os.path.isdir(_RED_HAT_ANCHORS)
         self._java = {path: _java_entries(read(path) or b"", system[0]) for path in _existing(_JAVA_STORES)}
         self.environment = dict.fromkeys(_BUNDLE_VARIABLES, system[0]) | {"NODE_EXTRA_CA_CERTS": _ANCHOR}
+        self._pem = b""
         for path in self._bundles:
             additions.append(path, b"")
         for path in self._anchors:
             additions.write(path, b"")
 
-    def add(self, pem: bytes) -> None:
+    def add(self, pem: bytes, variables: dict[str, str], accounts: list[Account]) -> None:
+        """`variables` may name more bundles. Chromium keeps its trust in the homes of `accounts`."""
         pem = pem.strip() + b"\n"
+        if pem == self._pem:
+            return
         for path in self._bundles:
             self._additions.append(path, b"\n" + pem)
         for path in self._anchors:
@@ -72,6 +93,15 @@ class Trust:
             ours = _certificates(pem)
             store = _JKS_MAGIC + struct.pack("!I", count + len(ours)) + entries + _jks_entries("fumehood", ours)
             self._additions.write(path, store + hashlib.sha1(_JKS_SALT + store).digest())
+        named = [value for name, value in variables.items() if name.upper() in _OWN_BUNDLE_VARIABLES]
+        for path in _existing([glob.escape(path) for path in named if path.startswith("/") and "\0" not in path]):
+            if path not in self._anchors:
+                self._additions.append(path, b"\n" + pem)
+        for account in {account.home: account for account in reversed(accounts)}.values():
+            with contextlib.suppress(OSError):  # A home such as /dev/null can hold nothing.
+                if os.path.isdir(account.home):
+                    nss.trust(self._additions, account, _certificates(pem))
+        self._pem = pem
 
 
 def _certificates(pem: bytes) -> list[bytes]:

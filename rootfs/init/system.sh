@@ -43,6 +43,8 @@ if [ ! -e /workload/tmp ] && [ ! -L /workload/tmp ]; then
 fi
 ip link set lo up
 
+# Chromium and other runtimes reserve far more than they touch, which the default refuses in a small VM.
+echo 1 > /proc/sys/vm/overcommit_memory
 echo -1000 > /proc/self/oom_score_adj
 ulimit -n 65536
 export PYTHONPATH=/opt/fumehood PYTHONDONTWRITEBYTECODE=1 LANG=C.UTF-8

@@ -51,8 +51,8 @@ class Hosted:
 
 
 @contextmanager
-def hosted_agent(folder, files=None):
-    """`files` (path: bytes) are added to the image."""
+def hosted_agent(folder, files=None, source=REPOSITORY):
+    """`files` (path: bytes) are added to the image. `source` is the folder that holds the agent's `rootfs`."""
     from tests.machines.launchers import eventually  # Not at the top: the agent's process runs this file too.
 
     for path, content in (files or {}).items():
@@ -64,7 +64,7 @@ def hosted_agent(folder, files=None):
     process = subprocess.Popen(
         [*namespaces, "setpriv", "--bounding-set=-sys_time", sys.executable, "-Sm", __name__],
         cwd=folder,
-        env={"PYTHONPATH": str(REPOSITORY), "PATH": "/usr/sbin:/usr/bin:/sbin:/bin", "LANG": "C.UTF-8"},
+        env={"PYTHONPATH": f"{source}:{REPOSITORY}", "PATH": "/usr/sbin:/usr/bin:/sbin:/bin", "LANG": "C.UTF-8"},
         stdin=subprocess.DEVNULL,
     )
     try:
@@ -86,6 +86,9 @@ class _NoCgroups:
         pass
 
     release = kill
+
+    def met_oom_kill(self, name):
+        return False
 
 
 def _build_image():

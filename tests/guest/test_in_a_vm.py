@@ -40,9 +40,29 @@ def test_the_agent_outlives_a_fork_bomb_and_a_memory_hog(vm):
     await_output(vm.guest, command, b"full")
     assert sh(vm.guest, ["echo", "room"]) == "room"
     vm.guest.signal(command, signal.SIGKILL)
-    assert finish(vm.guest, command).exit.code == 137
-    assert run(vm.guest, ["tail", "/dev/zero"], user="root").exit.code == 137
-    assert sh(vm.guest, "echo fine") == "fine"
+    killed = finish(vm.guest, command).exit
+    bystander = start(vm.guest, ["cat"], stdin=True)
+    hog = run(vm.guest, ["tail", "/dev/zero"], user="root").exit
+    vm.guest.write_stdin(bystander, b"", close=True)
+    exits = (killed, hog, finish(vm.guest, bystander).exit)
+    assert [(one.code, one.out_of_memory) for one in exits] == [(137, False), (137, True), (0, False)]
+
+
+def test_variables_hold_however_a_program_is_started(vm):
+    chosen = {"PATH": "/opt/my tools:/usr/bin", "NPM_CONFIG_REGISTRY": "https://m.example/", "LD_LIBRARY_PATH": "/opt"}
+    vm.guest.prepare(vm.id, ca_pem=Authority().pem, env=chosen | {"ODD": 'a "b" #c'})
+    for way in ("bash -lc env", "env -i bash -lc env", "sudo env", "sudo -i env", "sudo su - user -c env"):
+        output = run(vm.guest, way)
+        found = dict(line.split("=", 1) for line in output.stdout.decode().splitlines())
+        assert found["PATH"].startswith(chosen["PATH"]) and not output.stderr, (way, output)
+        assert found | chosen | {"PATH": found["PATH"], "ODD": 'a "b" #c'} == found, way
+        assert found["NODE_EXTRA_CA_CERTS"].endswith("fumehood.crt"), way
+    assert sh(vm.guest, "sudo sh -c 'visudo -cq && echo $HOME && command -v ldconfig'") == "/root\n/usr/sbin/ldconfig"
+
+
+def test_base_has_the_usual_tools_and_lets_a_program_reserve_more_memory_than_there_is(vm):
+    sh(vm.guest, "ssh -V && for tool in make patch jq rg wget; do $tool --version || exit; done")
+    sh(vm.guest, ["python3", "-Sc", "import mmap; mmap.mmap(-1, 8 << 30, mmap.MAP_PRIVATE)"])
 
 
 def test_output_up_to_the_cap_is_kept_when_root_has_filled_the_disk(vm):

@@ -6,10 +6,11 @@ import threading
 import time
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from typing import Self
+from typing import Any, Self
 
 from appliance.errors import Conflict
-from appliance.machines.guest.errors import GuestUnreachable
+from appliance.machines.guest.abilities import Ability
+from appliance.machines.guest.errors import GuestUnreachable, OldAgent
 from appliance.machines.guest.replies import Change, Command, Entry, Exit, Fields, Output
 from appliance.machines.guest.wire import CHUNK, MAX_DOCUMENT, Download, Wire
 
@@ -37,6 +38,7 @@ class Guest:
         self._lock = threading.Lock()
         self._holders = 0
         self._idle: Wire | None = None
+        self._abilities: list[str] | None = None
 
     def __enter__(self) -> Self:
         with self._lock:
@@ -55,7 +57,21 @@ class Guest:
     def ping(self, timeout: float = 5.0) -> None:
         with self._wire() as wire:
             wire.send({"call": "ping"}, b"", timeout)
-            wire.reply(timeout)
+            fields, _ = wire.reply(timeout)
+        self._abilities = fields.texts("abilities", 256) if "abilities" in fields.raw else []
+
+    def can(self, ability: Ability) -> bool:
+        if self._abilities is None:
+            self.ping(self._patience)
+        return ability.name.lower() in (self._abilities or ())
+
+    def require(self, ability: Ability) -> None:
+        """Raise `OldAgent` unless the agent has the ability. Every call or field that 0.1.0 lacks begins with this."""
+        if not self.can(ability):
+            release = "an earlier release of Fumehood" if self._abilities else "Fumehood 0.1.0"
+            raise OldAgent(
+                f"this sandbox was started by {release}, whose guest agent cannot {ability.value}; a new sandbox can"
+            )
 
     def wait_ready(self, timeout: float) -> None:
         """Ping until the agent answers. After a restore the first connection may be reset, or hang."""
@@ -83,13 +99,17 @@ class Guest:
         files: Mapping[str, str] | None = None,
         user: str | None = None,
         cwd: str | None = None,
+        stand_in_range: str | None = None,
     ) -> None:
         """Give the guest fresh entropy, the time, a host name and a machine id that follows from the name.
 
         Call it before the first command, and after each resume or fork; it is safe to repeat. The guest will trust
         `ca_pem`. `env`, `user` and `cwd` are every command's defaults, and `files` (absolute path: text) are
-        configuration files that `export_root` leaves out. An argument left at None keeps its earlier value.
+        configuration files that `export_root` leaves out. An argument left at None keeps its earlier value, but
+        for `stand_in_range`, the addresses that names resolve to, where None is the agent's default.
         """
+        if stand_in_range:
+            self.require(Ability.STAND_IN_RANGE)
         self._call(
             "prepare",
             os.urandom(64),
@@ -100,6 +120,7 @@ class Guest:
             files=None if files is None else dict(files),
             user=user,
             cwd=cwd,
+            **({"stand_in_range": stand_in_range} if stand_in_range else {}),
         )
 
     def export_root(self, limit: int) -> Download:
@@ -202,6 +223,15 @@ class Guest:
                     raise Conflict(f"the command reads its input too slowly; it took the first {at:,} bytes")
                 self._call("write_stdin", data[at : at + CHUNK], id=command_id, close=close and at + CHUNK >= len(data))
 
+    def offer_stdin(self, command_id: str, data: bytes | memoryview, wait: float) -> int:
+        """Pass on as much of the first MiB as the command takes within `wait` seconds, and return how much that was."""
+        self.require(Ability.PARTIAL_INPUT)
+        began, piece = time.monotonic(), bytes(data[:CHUNK])
+        taken = self._call("offer_stdin", piece, wait=wait, id=command_id, patience=wait)[0]
+        if (count := taken.integer("taken", 0, len(piece))) < len(piece):
+            _pace(began, wait)
+        return count
+
     def signal(self, command_id: str, number: int) -> bool:
         """Signal the command's process group; SIGKILL reaches all that it started. False if it had ended."""
         return self._call("signal", id=command_id, number=int(number))[0].flag("running")
@@ -250,15 +280,24 @@ class Guest:
         self._call("remove", wait=_LONGEST_DISK_JOB, path=path, user=user)
 
     def glob(
-        self, patterns: Sequence[str], *, cwd: str | None = None, user: str | None = None, most: int = 1000
+        self,
+        patterns: Sequence[str],
+        *,
+        cwd: str | None = None,
+        user: str | None = None,
+        most: int = 1000,
+        links: bool = False,
     ) -> dict[str, Entry]:
         """The first `most` regular files that match, or lie in a folder that matches. `**` crosses folders.
 
         The keys are names for them: the path relative to `cwd` or, outside it, to the root. They are chosen by the
-        guest, and hold no empty, `.` or `..` segment.
+        guest, and hold no empty, `.` or `..` segment. With `links`, symbolic links that lead to no file are among them.
         """
+        if links:
+            self.require(Ability.LINKS)
         most = min(most, MAX_ENTRIES)
-        fields, _ = self._call("glob", longest=MAX_DOCUMENT, patterns=list(patterns), cwd=cwd, user=user, most=most)
+        asked: dict[str, Any] = {"patterns": list(patterns), "cwd": cwd, "user": user, "most": most}
+        fields, _ = self._call("glob", longest=MAX_DOCUMENT, **asked, **({"links": True} if links else {}))
         base = fields.path("base").rstrip("/") + "/"
         named: dict[str, Entry] = {}
         for entry in fields.each("entries", Entry.parse, most):

@@ -20,6 +20,12 @@ class GuestMisbehaved(GuestFault):
     """An answer that a working agent does not give."""
 
 
+class OldAgent(Conflict):
+    """The agent is an earlier release's, and lacks what was asked of it. Nothing was done."""
+
+    code = "old_guest_agent"
+
+
 class DiskFull(TooLarge):
     code = "sandbox_disk_full"
 

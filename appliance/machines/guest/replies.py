@@ -1,6 +1,8 @@
 """The values that the agent's replies become, and the checks that they pass on the way."""
 
 import math
+import posixpath
+import signal
 from collections.abc import Callable, Collection
 from dataclasses import dataclass
 from typing import Any, Self, TypeVar
@@ -85,15 +87,28 @@ class Fields:
 
 @dataclass(frozen=True)
 class Exit:
-    """How a command ended. A signal is 128 + its number; 127 is a missing program, 126 one that cannot run."""
+    """How a command ended. A signal is 128 + its number; 127 is a missing program, 126 one that cannot run.
+
+    `out_of_memory` says that one of its processes was killed for want of memory. It is None if the agent cannot tell.
+    """
 
     code: int
     timed_out: bool
     seconds: float
+    out_of_memory: bool | None = None
 
     @classmethod
     def parse(cls, fields: Fields) -> Self:
-        return cls(fields.integer("code", 0, 255), fields.flag("timed_out"), fields.seconds("seconds"))
+        starved = fields.flag("out_of_memory") if "out_of_memory" in fields.raw else None
+        return cls(fields.integer("code", 0, 255), fields.flag("timed_out"), fields.seconds("seconds"), starved)
+
+    def memory_note(self, memory_mib: int) -> str:
+        """What to tell the caller about the part that memory had in this ending, if anything."""
+        if self.out_of_memory:
+            return f"memory ran out, and a process was killed; the VM has {memory_mib} MiB (memory_mib sets that)"
+        if self.out_of_memory is None and self.code == 128 + signal.SIGKILL and not self.timed_out:
+            return "it was killed, and an agent from Fumehood 0.1.0 cannot tell whether memory ran out"
+        return ""
 
 
 @dataclass(frozen=True)
@@ -141,7 +156,11 @@ class Output:
 
 @dataclass(frozen=True)
 class Entry:
-    """A name in the guest's file system. `kind` is file, directory or other: for a link, that of its target."""
+    """A name in the guest's file system. `kind` is file, directory or other: for a link, that of its target.
+
+    `link_target` is a link's text, and `leads_to` the absolute path at which it ends. An agent from 0.1.0 does not
+    give the latter, so it is then worked out from the text, without following further links.
+    """
 
     path: str
     kind: str
@@ -151,6 +170,7 @@ class Entry:
     group: str
     modified: float
     link_target: str
+    leads_to: str = ""
 
     @property
     def name(self) -> str:
@@ -158,15 +178,18 @@ class Entry:
 
     @classmethod
     def parse(cls, fields: Fields) -> Self:
+        path, target = fields.path("path"), fields.text("link_target")
+        by_text = target and posixpath.normpath(posixpath.join(posixpath.dirname(path), target))
         return cls(
-            path=fields.path("path"),
+            path=path,
             kind=fields.choice("kind", ("file", "directory", "other")),
             size=fields.integer("size"),
             mode=fields.integer("mode", 0, 0o7777),
             owner=fields.text("owner", 256),
             group=fields.text("group", 256),
             modified=fields.seconds("modified"),
-            link_target=fields.text("link_target"),
+            link_target=target,
+            leads_to=fields.text("leads_to") if "leads_to" in fields.raw else by_text,
         )
 
 
