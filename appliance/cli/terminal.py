@@ -11,6 +11,7 @@ from contextlib import contextmanager, nullcontext, suppress
 from typing import Any
 
 from appliance.cli.client import Client
+from appliance.cli.feeding import feed
 from appliance.cli.following import relay
 from appliance.cli.printing import complain
 from appliance.errors import Problem
@@ -40,15 +41,14 @@ def exit_code(end: dict[str, Any]) -> int:
     """This process's, for the `end` of a command's stream."""
     if end["truncated"]:
         complain(Problem("the output was cut short: 64 MiB of each stream is kept"))
+    if end.get("note"):
+        complain(Problem(end["note"]))
     return TIMED_OUT if end["timed_out"] else end["exit_code"]
 
 
 def _send_input(client: Client, route: str, terminal: bool) -> None:
     try:
-        while data := os.read(sys.stdin.fileno(), 1 << 16):
-            client.request("POST", f"{route}stdin/", content=data)
-        if not terminal:
-            client.request("POST", f"{route}stdin/", params={"close": "true"})
+        feed(client, f"{route}stdin/", terminal=terminal)
     except (Problem, OSError) as error:
         # Nobody knows how much arrived, so a command that still runs must not go on as if it had all of it.
         with suppress(Problem):

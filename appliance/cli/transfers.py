@@ -3,6 +3,7 @@
 import os
 import tarfile
 import tempfile
+from collections.abc import Callable
 from pathlib import Path, PurePosixPath
 from typing import Any
 from urllib.parse import quote
@@ -29,19 +30,58 @@ def _without_devices(member: tarfile.TarInfo) -> tarfile.TarInfo | None:
     return None if member.isdev() else member
 
 
-def download_artifacts(client: Client, task: dict[str, Any], folder: Path) -> int:
-    """Save them below `folder`, and return how many there were. The guest chose their names, so none is replaced."""
+def download_artifacts(client: Client, task: dict[str, Any], folder: Path, say: Callable[[str], None]) -> int:
+    """Save them below `folder`, and return how many were saved. The guest chose their names, so none is replaced."""
     route = f"tasks/{task['id']}/artifacts/"
-    artifacts = list(client.pages(route))
-    for artifact in artifacts:
-        name = PurePosixPath(artifact["path"])
-        target = folder / name
-        if name.is_absolute() or not target.resolve().is_relative_to(folder.resolve()):
-            raise Problem(f"the artifact {str(name)!r} would land outside {folder}")
-        target.parent.mkdir(parents=True, exist_ok=True)
+    folder = folder.resolve()
+
+    def save(artifact: dict[str, Any]) -> Path:
+        target, mode = _place(folder, artifact), 0o777 if artifact.get("executable") else 0o666
         with (
             client.stream("GET", route + quote(artifact["path"], safe="")) as response,
-            open(os.open(target, os.O_WRONLY | os.O_CREAT | os.O_EXCL, 0o666), "wb") as file,
+            open(os.open(target, os.O_WRONLY | os.O_CREAT | os.O_EXCL, mode), "wb") as file,
         ):
             file.writelines(response.iter_bytes())
-    return len(artifacts)
+        return target
+
+    artifacts = list(client.pages(route))
+    files = {save(artifact) for artifact in artifacts if "link_target" not in artifact}
+    # Links come after all files and folders, so that nothing is written through one.
+    links = [(artifact, _place(folder, artifact)) for artifact in artifacts if "link_target" in artifact]
+    made = {place for artifact, place in links if _link(folder, place, artifact["link_target"])}
+    for artifact, place in links:
+        end = Path(os.path.realpath(place))
+        if place in made and end.is_relative_to(folder) and (end in files or not artifact["has_content"]):
+            continue
+        if place in made:
+            made.remove(place)
+            place.unlink()
+        link = f"{artifact['path']} is a link to {artifact['link_target']}"
+        if artifact["has_content"]:
+            files.add(save(artifact))
+            say(f"{link}, which is not among the artifacts, so it was saved as a copy")
+        else:
+            say(f"{link}, and was left out: that is outside the artifacts, or its name is taken")
+    return len(files) + len(made)
+
+
+def _place(folder: Path, artifact: dict[str, Any]) -> Path:
+    """Where an artifact goes, in a real folder that exists."""
+    name = PurePosixPath(artifact["path"])
+    parent = Path(os.path.realpath(folder / name.parent))
+    if name.is_absolute() or name.name in ("", "..") or not parent.is_relative_to(folder):
+        raise Problem(f"the artifact {str(name)!r} would land outside {folder}")
+    parent.mkdir(parents=True, exist_ok=True)
+    return parent / name.name
+
+
+def _link(folder: Path, place: Path, text: str) -> bool:
+    """Make the link if it stays inside `folder`. A `..` after a name is refused: that name may be another link."""
+    parts = PurePosixPath(text).parts
+    ups = parts.count("..")
+    if text.startswith("/") or ".." in parts[ups:] or ups > len(place.parent.relative_to(folder).parts):
+        return False
+    if os.path.lexists(place):
+        return False
+    place.symlink_to(text)
+    return True

@@ -1,25 +1,21 @@
 """Commands and files in a running sandbox. Each command and each transfer is an event before it reaches the guest."""
 
-import threading
 import time
-from collections import OrderedDict
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any, Self
 
+from appliance import hangups
 from appliance.access.callers import Caller, guarded
-from appliance.errors import Fault, Invalid, Unauthenticated
-from appliance.machines.guest import Change, Command, Download, Entry, GuestUnreachable, Output
-from appliance.sandboxes import host, outfit, requests, services
-from appliance.sandboxes.models import Sandbox, new_id
+from appliance.errors import Fault, Invalid, Problem, Unauthenticated
+from appliance.machines.guest import Change, Command, Download, Entry, Guest, GuestFault, GuestUnreachable, Output
+from appliance.sandboxes import endings, host, outfit, requests, services
+from appliance.sandboxes.models import OpenCommand, Sandbox
 from appliance.sandboxes.states import State
+from appliance.sandboxes.stdin import Input
+from appliance.store.transactions import write_lock
 
 MAX_FILE_BYTES = 64 << 30
 RECHECK_SECONDS = 0.5
-
-# Commands whose end is still to be recorded, which happens when a caller first sees it.
-_unfinished: OrderedDict[tuple[str, str], bool] = OrderedDict()
-_unfinished_lock = threading.Lock()
-_MOST_UNFINISHED = 10_000
 
 
 @guarded
@@ -68,23 +64,29 @@ class Workspace:
     ) -> Command:
         if env and (taken := sorted(env.keys() & outfit.placeholders(self.sandbox).keys())):
             raise Invalid(faults=[Fault("holds the placeholder of a secret; leave it out", f"env.{taken[0]}")])
-        command_id = new_id()
-        self._record(
-            "command.started",
-            command_id=command_id,
-            command=requests.shortened(list(argv)),
-            user=user,
-            workdir=cwd,
-            env=sorted(env or ()) or None,
-            terminal=True if terminal else None,
-        )
-        with _unfinished_lock:
-            _unfinished[self.sandbox.id, command_id] = True
-            if len(_unfinished) > _MOST_UNFINISHED:
-                _unfinished.popitem(last=False)
-        return self._guest.start(
-            command_id, argv, env=env, cwd=cwd, user=user, timeout=timeout, stdin=stdin, terminal=terminal, tag=tag
-        )
+        self.recheck()
+        with write_lock():
+            opened = OpenCommand.objects.create(
+                sandbox=self.sandbox, token_id=self.caller.token_id, source=self.caller.source
+            )
+            self._write_event(
+                "command.started",
+                command_id=opened.id,
+                command=requests.shortened(list(argv)),
+                user=user,
+                workdir=cwd,
+                env=sorted(env or ()) or None,
+                terminal=True if terminal else None,
+            )
+        try:
+            return self._guest.start(
+                opened.id, argv, env=env, cwd=cwd, user=user, timeout=timeout, stdin=stdin, terminal=terminal, tag=tag
+            )
+        except GuestFault:  # It may have started all the same.
+            raise
+        except Problem as refusal:
+            endings.record(self.sandbox, opened.id, why=f"it could not be started: {refusal}")
+            raise
 
     def follow(
         self, command_id: str, stdout_offset: int = 0, stderr_offset: int = 0, *, until_exit: bool = False
@@ -105,20 +107,19 @@ class Workspace:
             self.recheck()
             stdout_offset, stderr_offset = output.stdout_offset, output.stderr_offset
             if output.exit:
-                self._note_exit(command_id, output)
+                endings.record_exit(self.sandbox, command_id, output.exit)
             yield output
             if output.exit:
                 return
+            hangups.check()
 
     def commands(self) -> list[Command]:
         commands = self._guest.commands()
-        for command in commands:
-            self._note_exit(command.id, command)
+        endings.record_exits(self.sandbox, commands)
         return commands
 
-    def write_stdin(self, command_id: str, data: bytes, *, close: bool = False) -> None:
-        self.recheck()
-        self._guest.write_stdin(command_id, data, close=close)
+    def input_of(self, command_id: str, seconds: float | None = None) -> Input:
+        return Input(self._rechecked_guest, command_id, seconds)
 
     def signal(self, command_id: str, number: int) -> bool:
         """False if the command had ended."""
@@ -171,6 +172,7 @@ class Workspace:
     def changes(self, watcher_id: str, wait: float = 0.0) -> list[Change]:
         changes = self._guest.changes(watcher_id, min(wait, 0.8))
         self.recheck()
+        hangups.check()
         return changes
 
     def unwatch(self, watcher_id: str) -> None:
@@ -181,17 +183,15 @@ class Workspace:
             self.recheck()
             yield piece
 
-    def _note_exit(self, command_id: str, seen: Output | Command) -> None:
-        if seen.exit is None:
-            return
-        with _unfinished_lock:
-            first_sight = _unfinished.pop((self.sandbox.id, command_id), False)
-        if first_sight:
-            timed_out = seen.exit.timed_out or None
-            self._record("command.ended", command_id=command_id, exit_code=seen.exit.code, timed_out=timed_out)
+    def _rechecked_guest(self) -> Guest:
+        self.recheck()
+        return self._guest
 
     def _record(self, kind: str, **detail: Any) -> None:
         self.recheck()  # The request's body may have been held back since the caller was admitted.
+        self._write_event(kind, **detail)
+
+    def _write_event(self, kind: str, **detail: Any) -> None:
         given = {name: value for name, value in detail.items() if value is not None}
         self.caller.record(kind, **self.sandbox.event_fields, detail=given)
 

@@ -22,7 +22,7 @@ def parsed(pieces):
     return [(name, b"".join(content)) for name, content in bodies.files(pieces, "edge")]
 
 
-NAMES = st.text('a/é"\\;\n =', max_size=8).map("/{}".format)
+NAMES = st.builds("{}{}".format, st.sampled_from(["/", "C:\\", "\\\\", "%1B"]), st.text('a/é"\\;\n =', max_size=8))
 CONTENTS = st.lists(st.sampled_from([b"\r\n", b"--", b"edg", b"x"]), max_size=8).map(b"".join)
 
 

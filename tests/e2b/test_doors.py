@@ -163,3 +163,25 @@ def test_a_call_past_the_limit_of_streams_is_refused_before_anything_starts(agen
 def test_a_bad_call_is_refused_with_its_cause(agent, id, reached, body, headers, words):
     message = inside("process.Process/Start", id, access.access_token(agent, id), body, **headers)
     assert words in message and reached == []
+
+
+def test_a_fractional_timeout_is_accepted(agent, id, reached):
+    headers = {"Connect-Timeout-Ms": "1500.5"}
+    assert "cannot be reached" in inside("process.Process/Start", id, access.access_token(agent, id), **headers)
+
+
+@pytest.mark.parametrize(
+    ("host", "domain"),
+    [
+        ("api.sandboxes.corp.example", "sandboxes.corp.example"),
+        ("fumehood.corp.example:8443", "fumehood.corp.example:8443"),
+        ("api.corp.example", "api.corp.example"),
+        ("127.0.0.1:8700", "fumehood.invalid"),
+        ("[::1]:8700", "fumehood.invalid"),
+    ],
+)
+def test_a_sandboxs_domain_is_the_sites_own(agent, id, settings, monkeypatch, host, domain):
+    settings.ALLOWED_HOSTS = ["*"]
+    monkeypatch.setenv("FUMEHOOD_PUBLIC_NAME", "api.corp.example")
+    client = Client(headers={"X-API-Key": agent.token, "Host": host})
+    assert client.post(f"/sandboxes/{id}/connect", {}, "application/json").json()["domain"] == domain

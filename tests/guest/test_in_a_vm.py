@@ -51,7 +51,7 @@ def test_the_agent_outlives_a_fork_bomb_and_a_memory_hog(vm):
 def test_variables_hold_however_a_program_is_started(vm):
     chosen = {"PATH": "/opt/my tools:/usr/bin", "NPM_CONFIG_REGISTRY": "https://m.example/", "LD_LIBRARY_PATH": "/opt"}
     vm.guest.prepare(vm.id, ca_pem=Authority().pem, env=chosen | {"ODD": 'a "b" #c'})
-    for way in ("bash -lc env", "env -i bash -lc env", "sudo env", "sudo -i env", "sudo su - user -c env"):
+    for way in ("bash -lc env", "env -i HOME=$HOME bash -lc env", "sudo env", "sudo -i env", "sudo su - user -c env"):
         output = run(vm.guest, way)
         found = dict(line.split("=", 1) for line in output.stdout.decode().splitlines())
         assert found["PATH"].startswith(chosen["PATH"]) and not output.stderr, (way, output)

@@ -1,6 +1,7 @@
 """The E2B SDK, unmodified, against a real appliance."""
 
 import asyncio
+import hashlib
 import io
 import os
 import threading
@@ -60,6 +61,56 @@ def test_commands(box):
     assert failure.value.exit_code == 127
     with pytest.raises(e2b.InvalidArgumentException, match="/missing"):
         box.commands.run("true", cwd="/missing")
+
+
+def test_the_login_shell_keeps_a_chosen_path(box):
+    assert box.commands.run("echo $PATH", envs={"PATH": "/own:/usr/bin"}).stdout == "/own:/usr/bin\n"
+
+
+def test_input_larger_than_a_message_arrives_whole(box):
+    data = os.urandom(7 << 20) + b"odd"
+    command = box.commands.run("md5sum", background=True, stdin=True, timeout=0, shell=SH)
+    box.commands.send_stdin(command.pid, data, request_timeout=600)
+    box.commands.close_stdin(command.pid)
+    assert command.wait().stdout.split()[0] == hashlib.md5(data).hexdigest()
+
+
+def test_odd_names_and_relative_links(box):
+    names = ["odd/C:\\y", "C:\\y", 'odd/q"q', "odd/e%1Bx"]
+    written = box.files.write_files([{"path": name, "data": "x"} for name in names])
+    assert [one.path for one in written] == [f"/home/user/{name}" for name in names]
+    assert box.files.write("odd/w%22x", "x").name == "w%22x"
+    written = box.files.write_files([{"path": f"odd/{one}%22", "data": "x"} for one in "ab"], use_octet_stream=True)
+    assert [one.name for one in written] == ["a%22", "b%22"]
+    box.commands.run("ln -s ../odd/w%22x odd/link; ln -s link odd/twice", shell=SH)
+    assert box.files.get_info("odd/twice").symlink_target == "/home/user/odd/w%22x"
+
+
+def test_a_recursive_watcher_sees_all_that_happens_in_a_new_folder(box):
+    box.files.make_dir("deep")
+    watcher = box.files.watch_dir("deep", recursive=True)
+    box.commands.run("mkdir new; sleep 1; echo 1 > new/a; echo 2 > new/b; rm new/b", cwd="deep", shell=SH)
+    seen = [f"{event.type.value} {event.name}" for event in watcher.get_new_events()]
+    watcher.stop()
+    assert seen == ["create new", "create new/a", "write new/a", "create new/b", "write new/b", "remove new/b"]
+
+
+def test_get_host_names_nothing_outside_the_site(box):
+    for sandbox in (box, Sandbox.connect(box.sandbox_id)):
+        assert sandbox.get_host(8000) == f"8000-{box.sandbox_id}.fumehood.invalid"
+
+
+def test_resume_and_fork_keep_the_timeout_and_zero_expires_at_once(site):
+    with Sandbox.create(timeout=2500) as sandbox:
+        sandbox.pause()
+        sandbox.connect()
+        (copy,) = sandbox.fork()
+        for one in (sandbox, copy):
+            assert one.get_info().end_at - datetime.now(UTC) > timedelta(seconds=2000)
+        copy.set_timeout(0)
+        eventually(lambda: site.api.get(f"sandboxes/{copy.sandbox_id}/")["ended_at"])
+        sandbox.set_timeout(99.5)
+        assert sandbox.get_info().end_at - datetime.now(UTC) < timedelta(seconds=101)
 
 
 def test_a_timeout_raises_and_kills(box):

@@ -106,6 +106,27 @@ def test_reach_and_denials_come_back_in_words(agent, allowed):
     assert states(agent) == ["stopped"]
 
 
+def test_a_long_command_reports_progress_and_is_killed_when_it_is_cancelled(agent):
+    async def scenario(call, client):
+        reports = asyncio.Queue()
+
+        async def report(progress, total, message):
+            reports.put_nowait(progress)
+
+        running = asyncio.create_task(
+            client.call_tool("run_command", {"command": "sleep 999"}, progress_callback=report)
+        )
+        await asyncio.to_thread(eventually, lambda: agent.events(kind="command.started"))
+        first, second = [await asyncio.wait_for(reports.get(), 60) for _ in range(2)]
+        assert first < second
+        running.cancel()
+        [ended] = await asyncio.to_thread(eventually, lambda: agent.events(kind="command.ended"))
+        assert ended["detail"]["exit_code"] == 137
+        assert await call("run_command", command="true") == "Exit code 0."
+
+    converse(agent, scenario)
+
+
 def test_the_role_bounds_this_door_too(agent):
     async def scenario(call, _):
         refusal = await call("run_command", command="true")

@@ -11,16 +11,15 @@ from django.urls import path
 from appliance import schemas
 from appliance.errors import Problem
 from appliance.machines.guest import Command, Exit
-from appliance.sandboxes import requests, workspace
+from appliance.sandboxes import requests, stdin, workspace
 from appliance.sandboxes.workspace import Workspace
 from appliance.schemas import BOOLEAN, INTEGER, STRING
 from webui import downloads
 from webui.api import reading, sse
-from webui.api.base import Request, Response, View, describe, only_page, page_of, stream
-from webui.api.work import FULL_WAIT, inside
+from webui.api.base import Request, Response, View, describe, only_page, page_of, slot, stream
+from webui.api.work import FULL_WAIT, WAIT, inside
 
 MOST_REPLIED = 1 << 20
-MOST_STDIN = 16 << 20
 
 USER = {"type": "string", "minLength": 1, "maxLength": 64, "description": "A user of the image, such as `root`."}
 SIZE = schemas.record({"columns": schemas.integer(1, 9999), "rows": schemas.integer(1, 9999)}, ["columns", "rows"])
@@ -38,26 +37,40 @@ START = schemas.record(
     ["command"],
 )
 SIGNAL = schemas.record({"signal": {"enum": [known.name for known in signal.Signals]}}, ["signal"])
-ENDING = {"exit_code": schemas.nullable(INTEGER), "timed_out": BOOLEAN}
+ENDING = {
+    "exit_code": schemas.nullable(INTEGER),
+    "timed_out": BOOLEAN,
+    "out_of_memory": schemas.nullable({**BOOLEAN, "description": "Null if the sandbox's agent is too old to tell."}),
+    "note": schemas.nullable({**STRING, "description": "What memory had to do with its end, in words."}),
+}
 COMMAND = schemas.record(
     {"id": STRING, "pid": INTEGER, "command": {"type": "array", "items": STRING}, "user": STRING, **ENDING}
 )
 RESULT = schemas.record({**COMMAND["properties"], "stdout": STRING, "stderr": STRING, "truncated": BOOLEAN})
-CLOSE_QUERY = {"close": {**BOOLEAN, "default": False, "description": "End its input after these bytes."}}
+STDIN_QUERY: dict[str, schemas.Schema] = {
+    "close": {**BOOLEAN, "default": False, "description": "End its input after these bytes."},
+    "wait": {**WAIT, "description": "The most seconds to wait for it to read. The reply is then a 200."},
+}
+MOST_STDIN = 1 << 40
 
 
-def show(command: Command) -> dict[str, Any]:
+def show(space: Workspace, command: Command) -> dict[str, Any]:
     return {
         "id": command.id,
         "pid": command.pid,
         "command": command.argv,
         "user": command.user,
-        **_ending(command.exit),
+        **_ending(space, command.exit),
     }
 
 
-def _ending(exit: Exit | None) -> dict[str, Any]:
-    return {"exit_code": exit.code if exit else None, "timed_out": bool(exit and exit.timed_out)}
+def _ending(space: Workspace, exit: Exit | None) -> dict[str, Any]:
+    return {
+        "exit_code": exit.code if exit else None,
+        "timed_out": bool(exit and exit.timed_out),
+        "out_of_memory": exit.out_of_memory if exit else False,
+        "note": (exit and exit.memory_note(space.sandbox.memory_mib)) or None,
+    }
 
 
 def _result(space: Workspace, command_id: str, seconds: float) -> dict[str, Any]:
@@ -72,14 +85,14 @@ def _result(space: Workspace, command_id: str, seconds: float) -> dict[str, Any]
         if time.monotonic() >= deadline:
             break
     texts = {name: data.decode(errors="replace") for name, data in streams.items()}
-    return {"id": command_id, **texts, "truncated": truncated, **_ending(output.exit)}
+    return {"id": command_id, **texts, "truncated": truncated, **_ending(space, output.exit)}
 
 
 class Commands(View):
     @describe("List running commands, and the latest that ended", reply=page_of(COMMAND))
     def get(self, request: Request, id: str) -> Response:
         with inside(request, id) as space:
-            return only_page(map(show, space.commands()))
+            return only_page(show(space, command) for command in space.commands())
 
     @describe("Run a command", body=START, reply=RESULT, status=201, query=FULL_WAIT)
     def post(self, request: Request, id: str) -> Response:
@@ -98,7 +111,7 @@ class Commands(View):
                 terminal=(size["columns"], size["rows"]) if size else None,
             )
             result = {} if asked.get("background") else _result(space, command.id, seconds)
-        return Response({**show(command), **result}, status=201)
+        return Response({**show(space, command), **result}, status=201)
 
 
 class One(View):
@@ -128,7 +141,7 @@ def _events(space: Workspace, command_id: str, offsets: list[int]) -> Iterator[s
                     offsets[1] = output.stderr_offset
                     yield sse.output("stderr", output.stderr, offsets)
                 if output.exit:
-                    yield sse.event("end", {**_ending(output.exit), "truncated": output.truncated}, offsets)
+                    yield sse.event("end", {**_ending(space, output.exit), "truncated": output.truncated}, offsets)
                 elif not (output.stdout or output.stderr):
                     yield sse.KEEPALIVE
     except Problem as error:
@@ -136,15 +149,34 @@ def _events(space: Workspace, command_id: str, offsets: list[int]) -> Iterator[s
 
 
 class Stdin(View):
-    @describe("Send input to a command", body_type=downloads.BYTES, status=204, query=CLOSE_QUERY)
+    @describe("Send input to a command", body_type=downloads.BYTES, status=204, query=STDIN_QUERY)
     def post(self, request: Request, id: str, command: str) -> Response:
+        """Answers when the command has taken all of it. With `wait` the answer is `{"taken": N, "closed": false}`,
+        and what comes after the first N bytes must be sent again."""
         with inside(request, id) as space:
-            close = self.query(CLOSE_QUERY)["close"]
-            for piece in reading.chunks(request._request, MOST_STDIN, "one piece of input"):
-                space.write_stdin(command, piece)
-            if close:
-                space.write_stdin(command, b"", close=True)
-        return Response(status=204)
+            asked = self.query(STDIN_QUERY)
+            return _feed(request, space.input_of(command, asked.get("wait")), asked)
+
+
+class TaskStdin(View):
+    @describe("Send input to a task", body_type=downloads.BYTES, status=204, query=STDIN_QUERY)
+    def post(self, request: Request, id: str) -> Response:
+        """For a task that was submitted with `stdin`. It waits for the task to start, and is otherwise like the
+        route of a sandbox's command."""
+        asked = self.query(STDIN_QUERY)
+        target = stdin.of_task(request.caller, id, asked.get("wait"))
+        with slot(request.caller):
+            return _feed(request, target, asked)
+
+
+def _feed(request: Request, target: stdin.Input, asked: dict[str, Any]) -> Response:
+    sent = taken = 0
+    for piece in reading.chunks(request._request, MOST_STDIN, "the input of one request"):
+        if taken == sent:  # Once the time is up the rest is still read, since clients listen only after sending.
+            taken += target.write(piece)
+        sent += len(piece)
+    closed = asked["close"] and taken == sent and target.close()
+    return Response({"taken": taken, "closed": closed}) if "wait" in asked else Response(status=204)
 
 
 class Signal(View):
@@ -163,6 +195,7 @@ class Resize(View):
 
 
 urlpatterns = [
+    path("tasks/<str:id>/stdin/", TaskStdin.as_view()),
     path("sandboxes/<str:id>/commands/", Commands.as_view()),
     path("sandboxes/<str:id>/commands/<str:command>/", One.as_view()),
     path("sandboxes/<str:id>/commands/<str:command>/stream/", Stream.as_view()),

@@ -7,14 +7,15 @@ from collections.abc import Iterable, Iterator
 
 from python_multipart import MultipartParser
 from python_multipart.exceptions import FormParserError
-from python_multipart.multipart import parse_options_header
 
 from appliance.errors import Invalid
 
 _PIECE = 1 << 18
 _MOST_HEADER_BYTES = 1 << 15
 # How browsers and httpx spell a quote or a control character in a file's name.
-_ESCAPED = re.compile(r"%(22|[01][0-9A-F])")
+_ESCAPED = re.compile(r"%(22|0[0-9A-F]|1[0-9AC-F])")
+# The parser's own reading of these cuts a name that looks like a Windows path down to its last part.
+_PARAMETER = re.compile(r';\s*([^\s=;]+)\s*=\s*(?:"((?:[^"\\]|\\.)*)"|([^\s;]*))', re.DOTALL)
 
 
 def gunzipped(pieces: Iterable[bytes]) -> Iterator[bytes]:
@@ -51,9 +52,10 @@ def files(pieces: Iterable[bytes], boundary: str) -> Iterator[tuple[str, Iterato
 
 def _file_name(disposition: bytes) -> str:
     try:
-        name = parse_options_header(disposition)[1].get(b"filename", b"").decode()
+        parameters = {key.lower(): quoted or bare for key, quoted, bare in _PARAMETER.findall(disposition.decode())}
     except UnicodeDecodeError:
         raise Invalid("a file's name in the upload is not UTF-8") from None
+    name = re.sub(r'\\([\\"])', r"\1", parameters.get("filename", ""))
     return _ESCAPED.sub(lambda match: chr(int(match[1], 16)), name)
 
 

@@ -36,7 +36,7 @@ def _show(entry: Entry) -> Message:
         "modifiedTime": datetime.fromtimestamp(entry.modified, UTC).strftime("%Y-%m-%dT%H:%M:%S.%fZ"),
     }
     if entry.link_target:
-        shown |= {"isSymlink": True, "symlinkTarget": entry.link_target}
+        shown |= {"isSymlink": True, "symlinkTarget": entry.leads_to}
         if entry.kind == "other":
             shown["type"] = "FILE_TYPE_SYMLINK"
     return shown

@@ -1,5 +1,6 @@
 """Turns the SDKs' options into a request for a sandbox. An option is honoured or refused by name, never dropped."""
 
+import math
 from collections.abc import Mapping
 from typing import Any
 
@@ -64,6 +65,8 @@ def _supported(given: Mapping[str, Any]) -> dict[str, Any]:
     for name, value in given.items():
         if value is None:
             continue
+        if name == "timeout" and isinstance(value, float) and value > 0:
+            value = math.ceil(value)  # Deadlines are in whole seconds.
         if name not in _FIXED:
             rest[name] = _supported(value) if name == "network" and isinstance(value, dict) else value
         elif value not in _FIXED[name][0]:

@@ -1,22 +1,27 @@
 """process.Process: commands and terminals, which the SDKs name by their process id."""
 
 import base64
+import itertools
+import re
 import signal
 from collections.abc import Iterator
 from typing import Any
 
 from django.urls import path
 
-from appliance.errors import Invalid, NotFound
+from appliance import schemas
+from appliance.errors import Invalid, NotFound, TooLarge
 from appliance.machines.guest import MAX_OUTPUT_BYTES, Command, Exit
 from appliance.sandboxes import requests
 from appliance.schemas import BOOLEAN, STRING, array, integer, record
+from webui.api import reading
 from webui.e2b import rpc
 from webui.e2b.errors import DeadlineExceeded
 from webui.e2b.rpc import Call, Message
 
 _SIGNALS = {"SIGNAL_SIGTERM": signal.SIGTERM, "SIGNAL_SIGKILL": signal.SIGKILL}
 _TRUNCATED = f"\nfumehood: some output was dropped; {MAX_OUTPUT_BYTES >> 20} MiB of each stream are kept\n".encode()
+_INPUT_OPENS = re.compile(rb'"input"\s*:\s*\{\s*"(?:stdin|pty)"\s*:\s*"')
 
 TAG = {"type": "string", "maxLength": 256}
 SELECTOR = record({"pid": integer(1, 2**32), "tag": TAG}, minProperties=1)
@@ -64,6 +69,8 @@ def _follow(call: Call, command: Command) -> Iterator[Message]:
         if output.exit:
             if truncated:
                 yield _data(err, _TRUNCATED)
+            if output.exit.code and output.exit.out_of_memory:
+                yield _data(err, f"\nfumehood: {output.exit.memory_note(call.space.sandbox.memory_mib)}\n".encode())
             yield {"event": {"end": _ending(output.exit)}}
         elif not (output.stdout or output.stderr):
             yield {"event": {"keepalive": {}}}  # Also how a caller that has left is noticed.
@@ -103,16 +110,50 @@ def update(call: Call, message: Message) -> Message:
     return {}
 
 
-def _bytes(given: Message) -> bytes:
+def _bytes(encoded: str | bytes) -> bytes:
     try:
-        return base64.b64decode("".join(given.values()), validate=True)
+        return base64.b64decode(encoded, validate=True)
     except ValueError:
         raise Invalid("the input is not base64", field="input") from None
 
 
-def send_input(call: Call, message: Message) -> Message:
-    call.space.write_stdin(_find(call, message["process"]).id, _bytes(message["input"]))
+def send_input(call: Call, body: Iterator[bytes]) -> Message:
+    message, encoded = _input_message(body)
+    target = call.space.input_of(_find(call, message["process"]).id)
+    rest = b""
+    for piece in encoded:
+        rest += piece
+        whole = len(rest) - len(rest) % 4
+        target.write(_bytes(rest[:whole]))
+        rest = rest[whole:]
+    target.write(_bytes(rest))
     return {}
+
+
+def _input_message(body: Iterator[bytes]) -> tuple[Message, Iterator[bytes]]:
+    """The message, and its base64. The SDKs send all that they are given as one message, with the input last."""
+    head = b""
+    for piece in body:
+        if len(head := head + piece) > rpc.MOST_MESSAGE:
+            if not (opening := _INPUT_OPENS.search(head, 0, 4096)):
+                raise TooLarge(f"a message over {rpc.MOST_MESSAGE >> 20} MiB must have its input last")
+            message = reading.parse_json(head[: opening.end()] + b'"}}')
+            schemas.validate(message, _SEND_INPUT)
+            return message, _up_to_quote(itertools.chain([head[opening.end() :]], body))
+    message = reading.parse_json(head or b"{}")
+    schemas.validate(message, _SEND_INPUT)
+    return message, iter(["".join(message["input"].values()).encode()])
+
+
+def _up_to_quote(pieces: Iterator[bytes]) -> Iterator[bytes]:
+    for piece in pieces:
+        text, quote, tail = piece.partition(b'"')
+        yield text
+        if quote and b"".join([tail, *itertools.islice(pieces, 2)]).translate(None, b" \t\r\n") == b"}}":
+            return
+        if quote:
+            break
+    raise Invalid("the message does not end with its input", field="input")
 
 
 def stream_input(call: Call, messages: Iterator[Message]) -> Message:
@@ -124,12 +165,12 @@ def stream_input(call: Call, messages: Iterator[Message]) -> Message:
         elif command is None:
             raise Invalid("a stream of input begins by naming its command")
         elif "data" in message:
-            call.space.write_stdin(command.id, _bytes(message["data"]["input"]))
+            call.space.input_of(command.id).write(_bytes("".join(message["data"]["input"].values())))
     return {}
 
 
 def close_stdin(call: Call, message: Message) -> Message:
-    call.space.write_stdin(_find(call, message["process"]).id, b"", close=True)
+    call.space.input_of(_find(call, message["process"]).id).close()
     return {}
 
 
@@ -138,6 +179,7 @@ def send_signal(call: Call, message: Message) -> Message:
     return {}
 
 
+_SEND_INPUT = _selecting(input=INPUT)
 _STREAMED_INPUT = record({"start": _selecting(), "data": record({"input": INPUT}, ["input"]), "keepalive": record({})})
 
 urlpatterns = [
@@ -145,7 +187,7 @@ urlpatterns = [
     path("Connect", rpc.server_stream(_selecting(), connect)),
     path("List", rpc.unary(record({}), list_running)),
     path("Update", rpc.unary(_selecting(pty=PTY), update)),
-    path("SendInput", rpc.unary(_selecting(input=INPUT), send_input)),
+    path("SendInput", rpc.unary_in_pieces(send_input)),
     path("StreamInput", rpc.client_stream(_STREAMED_INPUT, stream_input)),
     path("CloseStdin", rpc.unary(_selecting(), close_stdin)),
     path("SendSignal", rpc.unary(_selecting(signal={"enum": list(_SIGNALS)}), send_signal)),

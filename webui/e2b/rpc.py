@@ -1,6 +1,7 @@
 """The Connect protocol, as far as the SDKs use it: uncompressed JSON, streamed in at most one direction."""
 
 import json
+import re
 import struct
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import closing
@@ -42,6 +43,20 @@ def unary(schema: schemas.Schema, handler: Callable[[Call, Message], Message]) -
             # Even a short call takes a place: a frozen guest would otherwise take every thread.
             with streams.slot(call.space.caller), doors.working(call.space):
                 return JsonResponse(handler(call, message))
+        except Exception as error:
+            return errors.respond(error, rpc=True)
+
+    return view
+
+
+def unary_in_pieces(handler: Callable[[Call, Iterator[bytes]], Message]) -> doors.View:
+    """For a message that may be too large to hold. The handler gets its JSON as it arrives."""
+
+    def view(request: HttpRequest) -> HttpResponseBase:
+        try:
+            call = _begin(request, "application/json")
+            with streams.slot(call.space.caller), doors.working(call.space):
+                return JsonResponse(handler(call, reading.chunks(request, _MOST_STREAMED)))
         except Exception as error:
             return errors.respond(error, rpc=True)
 
@@ -92,9 +107,9 @@ def _begin(request: HttpRequest, content_type: str) -> Call:
     if request.method != "POST" or request.content_type != content_type:
         raise Unsupported("this form of the call", f"it takes a POST of {content_type}")
     timeout = request.headers.get("Connect-Timeout-Ms", "0")
-    if not (timeout.isascii() and timeout.isdigit() and len(timeout) <= 10):
-        raise Invalid("Connect-Timeout-Ms must be a number of at most 10 digits")
-    return Call(space, access.guest_user(request), int(timeout) / 1000 or None)
+    if not re.fullmatch(r"[0-9]{1,10}(\.[0-9]{1,20})?", timeout):
+        raise Invalid("Connect-Timeout-Ms must be a number below 10,000,000,000")
+    return Call(space, access.guest_user(request), float(timeout) / 1000 or None)
 
 
 def _as_it_comes(request: HttpRequest) -> Iterator[bytes]:

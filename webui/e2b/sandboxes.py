@@ -1,16 +1,18 @@
 """The control plane: create, find, connect, extend, pause, fork and kill."""
 
 import time
-from contextlib import suppress
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
 from datetime import UTC, timedelta
 from typing import Any
 from urllib.parse import parse_qsl, unquote
 
 from django.http import HttpRequest, HttpResponse, HttpResponseBase, JsonResponse
+from django.http.request import split_domain_port
 from django.utils import timezone
 from django.utils.dateparse import parse_datetime
 
-from appliance import schemas
+from appliance import environment, schemas
 from appliance.access.callers import Caller, guarded
 from appliance.errors import Conflict, Fault, Invalid, NotFound, Problem, TooMany, Unavailable
 from appliance.sandboxes import requests, services, work
@@ -24,6 +26,7 @@ from webui.e2b.errors import Unsupported
 
 ENVD_VERSION = "0.6.4"  # The SDKs switch their features on by this.
 PATIENCE = 55  # The SDKs give up on a request after 60 s.
+_TOO_LATE = "its caller could wait no longer"
 
 _LIST = {
     "metadata": STRING,
@@ -63,8 +66,17 @@ def _show(sandbox: Sandbox) -> dict[str, Any]:
     }
 
 
-def _opened(caller: Caller, sandbox: Sandbox) -> dict[str, Any]:
-    return _show(sandbox) | {"envdAccessToken": access.access_token(caller, sandbox.id)}
+def _opened(request: HttpRequest, caller: Caller, sandbox: Sandbox) -> dict[str, Any]:
+    return _show(sandbox) | {"envdAccessToken": access.access_token(caller, sandbox.id), "domain": _domain(request)}
+
+
+def _domain(request: HttpRequest) -> str:
+    """What the SDKs put after `PORT-ID.` to name a sandbox. Given none, they would take E2B's public domain."""
+    host = request.get_host().lower()
+    name = split_domain_port(host)[0]
+    if name.startswith("[") or name.replace(".", "").isdigit():
+        return "fumehood.invalid"  # An address has no names below it, and this name resolves nowhere.
+    return host if name == environment.text("PUBLIC_NAME").lower() else host.removeprefix("api.")
 
 
 def _alive(caller: Caller, id: str) -> Sandbox:
@@ -75,12 +87,25 @@ def _alive(caller: Caller, id: str) -> Sandbox:
     return sandbox
 
 
+@contextmanager
+def _ending_on_error(caller: Caller, ids: list[str]) -> Iterator[None]:
+    """A wait raises when its client hangs up, and nobody would then know of these sandboxes."""
+    try:
+        yield
+    except Problem:
+        for id in ids:
+            with suppress(Problem):
+                work.end(caller, Kind.SANDBOX, id, _TOO_LATE)
+        raise
+
+
 def _started(caller: Caller, id: str, seconds: float = PATIENCE) -> Sandbox:
     """A new sandbox, once it runs. One that is late is destroyed: its caller would never learn its id."""
-    sandbox = services.settled(caller, id, seconds)
+    with _ending_on_error(caller, [id]):
+        sandbox = services.settled(caller, id, seconds)
     if sandbox.state == State.RUNNING:
         return sandbox
-    work.end(caller, Kind.SANDBOX, id, "its caller could wait no longer")
+    work.end(caller, Kind.SANDBOX, id, _TOO_LATE)
     raise Unavailable(f"the sandbox did not start: {sandbox.error or f'it is still {sandbox.state}; the host is busy'}")
 
 
@@ -89,7 +114,7 @@ def create(request: HttpRequest, caller: Caller) -> HttpResponseBase:
         raise Unsupported("idempotency_key")
     asked = options.new_sandbox(_body(request, caller))
     with slot(caller):
-        return JsonResponse(_opened(caller, _started(caller, services.create(caller, asked).id)), status=201)
+        return JsonResponse(_opened(request, caller, _started(caller, services.create(caller, asked).id)), status=201)
 
 
 def info(request: HttpRequest, caller: Caller, id: str) -> HttpResponseBase:
@@ -143,11 +168,11 @@ def connect(request: HttpRequest, caller: Caller, id: str) -> HttpResponseBase:
             raise Unavailable(f"sandbox {id} is {sandbox.state}: {sandbox.error or 'the host is busy; try again'}")
     elif timeout and sandbox.deadline and timezone.now() + timedelta(seconds=timeout) > sandbox.deadline:
         sandbox = services.extend(caller, id, timeout)
-    return JsonResponse(_opened(caller, sandbox), status=201 if resuming else 200)
+    return JsonResponse(_opened(request, caller, sandbox), status=201 if resuming else 200)
 
 
 def set_timeout(request: HttpRequest, caller: Caller, id: str) -> HttpResponseBase:
-    asked = options.accepted(_body(request, caller), record({"timeout": requests.TIMEOUT}, ["timeout"]))
+    asked = options.accepted(_body(request, caller), record({"timeout": integer(0)}, ["timeout"]))
     services.extend(caller, _alive(caller, id).id, asked["timeout"])
     return HttpResponse(status=204)
 
@@ -168,11 +193,14 @@ def fork(request: HttpRequest, caller: Caller, id: str) -> HttpResponseBase:
     deadline = time.monotonic() + PATIENCE
     results: list[dict[str, Any]] = []
     with slot(caller):
-        for copy in services.fork(caller, _alive(caller, id).id, **asked):
-            try:
-                results.append({"sandbox": _opened(caller, _started(caller, copy.id, deadline - time.monotonic()))})
-            except Unavailable as error:
-                results.append({"error": {"code": error.status, "message": str(error)}})
+        ids = [copy.id for copy in services.fork(caller, _alive(caller, id).id, **asked)]
+        with _ending_on_error(caller, ids):
+            for copy_id in ids:
+                try:
+                    copy = _started(caller, copy_id, deadline - time.monotonic())
+                    results.append({"sandbox": _opened(request, caller, copy)})
+                except Unavailable as error:
+                    results.append({"error": {"code": error.status, "message": str(error)}})
     return JsonResponse(results, safe=False, status=201)
 
 

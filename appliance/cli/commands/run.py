@@ -2,6 +2,7 @@
 
 import signal
 import sys
+import threading
 from contextlib import suppress
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
@@ -11,7 +12,7 @@ import typer
 from appliance.cli import options
 from appliance.cli.printing import complain
 from appliance.cli.remote import connect
-from appliance.errors import Problem
+from appliance.errors import Conflict, Problem
 
 if TYPE_CHECKING:
     from appliance.cli.client import Client
@@ -32,6 +33,7 @@ def run(
         list[str] | None, typer.Option(help="Files to keep and bring back. Repeatable.", metavar="GLOB")
     ] = None,
     artifact_dir: Annotated[Path | None, typer.Option(help="Where to save them. Else artifacts/TASK.")] = None,
+    stdin: Annotated[bool, typer.Option("--stdin", "-i", help="Pass standard input on.")] = False,
     workdir: options.Workdir = None,
     timeout: options.Timeout = None,
     root: options.Root = False,
@@ -41,7 +43,7 @@ def run(
     labels: options.Labels = None,
 ) -> None:
     """Run a command in a new microVM, and exit with its code: 124 on a timeout, 125 if it was refused or stopped."""
-    from appliance.cli import transfers
+    from appliance.cli import feeding, transfers
 
     try:
         client = connect()
@@ -56,21 +58,41 @@ def run(
             workdir=workdir,
             timeout=timeout,
             root=root or None,
+            stdin=stdin or None,
             vcpus=vcpus,
             memory_mib=memory_mib,
             disk_mib=disk_mib,
             files=[transfers.upload(client, copy)] if copy else None,
         )
-        task = _follow(client, client.post("tasks/", request))
+        task = client.post("tasks/", request)
+        if stdin:
+            threading.Thread(target=_send_input, args=(client, task), daemon=True).start()
+        task = _follow(client, task)
+        if not stdin and feeding.has_unread_input():
+            _say("standard input was not sent to the command; --stdin sends it")
         if artifact:
             folder = artifact_dir or Path("artifacts", task["id"])
-            count = transfers.download_artifacts(client, task, folder)
+            count = transfers.download_artifacts(client, task, folder, _say)
             _say(f"saved {count} artifact{'s' * (count > 1)} in {folder}" if count else "no file matched --artifact")
     except (Problem, OSError) as error:
         if not isinstance(error, BrokenPipeError):
             complain(error)
         raise typer.Exit(NOT_RUN) from None
     raise typer.Exit(_report(task))
+
+
+def _send_input(client: "Client", task: dict[str, Any]) -> None:
+    from appliance.cli.feeding import feed
+
+    route = f"tasks/{task['id']}/"
+    try:
+        feed(client, f"{route}stdin/")
+    except Conflict:  # The command has ended, or wants no more.
+        pass
+    except (Problem, OSError) as error:
+        # Nobody knows how much arrived, so the command must not go on as if it had all of it.
+        with suppress(Problem):
+            client.post(f"{route}cancel/", {"why": f"its input could not be passed on: {error}"[:1000]})
 
 
 def _follow(client: "Client", task: dict[str, Any]) -> dict[str, Any]:

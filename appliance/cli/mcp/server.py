@@ -1,13 +1,16 @@
 """Serves the tools on stdio, and destroys the sandbox however the server ends."""
 
+import asyncio
 import functools
 import inspect
+import itertools
 import os
 import signal
-from collections.abc import Callable, Mapping
+from collections.abc import Awaitable, Callable, Mapping
 from typing import Any
 
-from mcp.server.mcpserver import MCPServer
+import anyio.to_thread
+from mcp.server.mcpserver import Context, MCPServer
 from mcp.server.mcpserver.exceptions import ToolError
 from mcp.types import ToolAnnotations
 
@@ -17,6 +20,7 @@ from appliance.cli.mcp.lease import Lease
 from appliance.cli.mcp.tools import Tools
 from appliance.errors import Problem
 
+PROGRESS_SECONDS = 2
 INSTRUCTIONS = (
     "These tools work in one sandbox: a Linux VM that is destroyed when this connection ends. "
     "Its network is limited by a policy that cannot be changed from inside; network_access says what is allowed."
@@ -51,13 +55,28 @@ def serve(client: Client, request: Mapping[str, Any]) -> None:
         lease.end()
 
 
-def _as_text(tool: Callable[..., list[str]], lease: Lease) -> Callable[..., str]:
+def _as_text(tool: Callable[..., Any], lease: Lease) -> Callable[..., Awaitable[str]]:
+    """The tool as the server calls it: with progress while it works, and its paragraphs as one text."""
+
     @functools.wraps(tool)
-    def run(**arguments: Any) -> str:
+    async def run(context: Context, **arguments: Any) -> str:
+        call = functools.partial(tool, **arguments)
+        progress = asyncio.create_task(_report_progress(context))
         try:
-            paragraphs = tool(**arguments)
+            paragraphs = await (call() if inspect.iscoroutinefunction(tool) else anyio.to_thread.run_sync(call))
         except Problem as problem:
             raise ToolError("\n\n".join([str(problem), *lease.news()])) from None
+        finally:
+            progress.cancel()
         return "\n\n".join([*lease.news(), *paragraphs])
 
+    # The server passes the context to a function whose annotations ask for it.
+    run.__annotations__ = {**tool.__annotations__, "context": Context}
     return run
+
+
+async def _report_progress(context: Context) -> None:
+    """Many clients give up on a call after a minute of silence, and even a sandbox's start can take longer."""
+    for seconds in itertools.count(PROGRESS_SECONDS, PROGRESS_SECONDS):
+        await asyncio.sleep(PROGRESS_SECONDS)
+        await context.report_progress(seconds, message=f"Still working after {seconds} s")

@@ -1,16 +1,21 @@
 """The tools. Their docstrings and parameter descriptions are what the model reads."""
 
+from contextlib import suppress
+from functools import partial
 from typing import Annotated
 
+import anyio
+from anyio.to_thread import run_sync as in_thread
 from pydantic import Field
 
 from appliance.cli.client import Client
 from appliance.cli.mcp import wording
 from appliance.cli.mcp.lease import Lease
 from appliance.cli.remote import segment
-from appliance.errors import Invalid, TooLarge
+from appliance.errors import Invalid, Problem, TooLarge
 
 _MOST_READ = 64 << 20
+_POLL_SECONDS = 30
 # Bash where the image has it, as models write for it.
 _SHELL = ["/bin/sh", "-c", 'command -v bash >/dev/null && exec bash -c "$0"; exec sh -c "$0"']
 
@@ -26,7 +31,7 @@ class Tools:
     def _route(self, tail: str, busy_seconds: int = 0) -> str:
         return f"sandboxes/{self._lease.sandbox(busy_seconds)['id']}/{tail}"
 
-    def run_command(
+    async def run_command(
         self,
         command: Annotated[str, Field(description="A shell command line.", min_length=1)],
         timeout: Annotated[int, Field(description="Seconds after which it is killed.", ge=1, le=86400)] = 120,
@@ -38,13 +43,21 @@ class Tools:
         Files and background processes (`server > log 2>&1 &`) last between calls; `cd` and variables do not. There is
         no stdin. Network requests pass a gateway, which denies what is not allowed and adds credentials by itself.
         """
-        route = self._route("commands/", timeout)
+        route = await in_thread(self._route, "commands/", timeout)
         options = {"workdir": workdir, "user": "root" if as_root else None}
         asked = {"command": [*_SHELL, command], "timeout": timeout, **{k: v for k, v in options.items() if v}}
-        result = self._client.post(route, asked)
-        while result["exit_code"] is None:
-            result = self._client.get(f"{route}{result['id']}/")
-        return [*wording.result(result, timeout), *wording.denials(self._lease.denials())]
+        with anyio.CancelScope(shield=True):  # Without its id, a command that has started could not be killed.
+            result = await in_thread(self._client.post, route, {**asked, "background": True})
+        route = f"{route}{result['id']}/"
+        try:
+            poll = partial(self._client.get, route, wait=_POLL_SECONDS)
+            while (result := await in_thread(poll, abandon_on_cancel=True))["exit_code"] is None:
+                pass
+        except anyio.get_cancelled_exc_class():
+            with anyio.CancelScope(shield=True), suppress(Problem):
+                await in_thread(self._client.post, f"{route}signal/", {"signal": "SIGKILL"})
+            raise
+        return [*wording.result(result, timeout), *wording.denials(await in_thread(self._lease.denials))]
 
     def read_file(
         self,

@@ -34,6 +34,8 @@ def shortened(text: str) -> str:
 def result(command: Mapping[str, Any], timeout: int) -> list[str]:
     ending = f"Killed at its timeout of {timeout} s." if command["timed_out"] else f"Exit code {command['exit_code']}."
     parts = [ending, *(f"{name}:\n{shortened(command[name])}" for name in ("stdout", "stderr") if command[name])]
+    if command.get("note"):
+        parts.append(f"Note: {command['note']}.")
     if command["truncated"]:
         parts.append("Output past the first MiB was dropped. Send it to a file to see its end.")
     return parts

@@ -105,7 +105,7 @@ class Exit:
     def memory_note(self, memory_mib: int) -> str:
         """What to tell the caller about the part that memory had in this ending, if anything."""
         if self.out_of_memory:
-            return f"memory ran out, and a process was killed; the VM has {memory_mib} MiB (memory_mib sets that)"
+            return f"memory ran out, and a process was killed; the VM has {memory_mib} MiB"
         if self.out_of_memory is None and self.code == 128 + signal.SIGKILL and not self.timed_out:
             return "it was killed, and an agent from Fumehood 0.1.0 cannot tell whether memory ran out"
         return ""

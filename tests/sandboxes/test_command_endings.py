@@ -1,0 +1,69 @@
+"""Every command that was recorded as started is recorded as ended, once. The agent is real, and runs on the host."""
+
+from datetime import timedelta
+
+import pytest
+from django.utils import timezone
+
+from appliance.audit.models import Event
+from appliance.errors import Invalid
+from appliance.sandboxes import endings, host, outfit, services, transitions, workspace
+from appliance.sandboxes.models import OpenCommand, Sandbox
+from tests.guest.conftest import hosted  # noqa: F401
+from tests.guest.shell import finish
+
+# ruff: noqa: F811
+
+pytestmark = pytest.mark.django_db
+
+
+@pytest.fixture
+def space(agent, hosted, monkeypatch):
+    monkeypatch.setattr(host, "guest", lambda *_: hosted.guest)
+    monkeypatch.setattr(outfit, "placeholders", lambda _: {})
+    id = services.create(agent, {}).id
+    now = timezone.now()
+    Sandbox.objects.filter(id=id).update(state="running", vm_id="vm", started_at=now, deadline=now + timedelta(hours=1))
+    return workspace.enter(agent, id)
+
+
+def ended():
+    return [event.detail for event in Event.objects.filter(kind="command.ended").order_by("id")]
+
+
+def test_an_end_that_no_caller_saw_is_recorded_once_in_the_starters_name(space, agent, hosted):
+    command = space.start(["sh", "-c", "cat; exit 3"], stdin=True)
+    endings.sweep()
+    assert ended() == []
+    hosted.guest.write_stdin(command.id, b"", close=True)
+    finish(hosted.guest, command.id)
+    endings.sweep()
+    assert ended() == [{"command_id": command.id, "exit_code": 3}]
+    list(space.follow(command.id))
+    space.commands()
+    endings.sweep()
+    assert Event.objects.filter(kind="command.ended").values_list("actor", "token").get() == (
+        agent.name,
+        agent.token_id,
+    )
+
+
+def test_a_command_outlasts_a_pause_but_not_its_sandbox(space):
+    command = space.start(["cat"], stdin=True)
+    transitions.move(space.sandbox, state="paused", vm_id="")
+    endings.sweep()
+    assert ended() == []
+    transitions.end(space.sandbox.id, "destroyed")
+    endings.sweep()
+    assert ended() == [{"command_id": command.id, "why": "its sandbox ended (destroyed) before its exit was seen"}]
+
+
+def test_a_command_that_never_started_is_closed_too(space):
+    with pytest.raises(Invalid):
+        space.start(["true"], cwd="/missing")
+    OpenCommand.objects.create(sandbox=space.sandbox)  # The web process died before it could tell the guest.
+    endings.sweep()
+    assert ["/missing" in detail["why"] for detail in ended()] == [True]
+    OpenCommand.objects.update(created_at=timezone.now() - endings.STARTING)
+    endings.sweep()
+    assert "never started" in ended()[1]["why"]
