@@ -1,16 +1,15 @@
 """Every command that was recorded as started is recorded as ended, once. The agent is real, and runs on the host."""
 
-from datetime import timedelta
-
 import pytest
 from django.utils import timezone
 
 from appliance.audit.models import Event
 from appliance.errors import Invalid
-from appliance.sandboxes import endings, host, outfit, services, transitions, workspace
-from appliance.sandboxes.models import OpenCommand, Sandbox
+from appliance.sandboxes import endings, host, outfit, transitions, workspace
+from appliance.sandboxes.models import OpenCommand, new_id
 from tests.guest.conftest import hosted  # noqa: F401
 from tests.guest.shell import finish
+from tests.sandboxes.support import running
 
 # ruff: noqa: F811
 
@@ -21,10 +20,7 @@ pytestmark = pytest.mark.django_db
 def space(agent, hosted, monkeypatch):
     monkeypatch.setattr(host, "guest", lambda *_: hosted.guest)
     monkeypatch.setattr(outfit, "placeholders", lambda _: {})
-    id = services.create(agent, {}).id
-    now = timezone.now()
-    Sandbox.objects.filter(id=id).update(state="running", vm_id="vm", started_at=now, deadline=now + timedelta(hours=1))
-    return workspace.enter(agent, id)
+    return workspace.enter(agent, running(agent).id)
 
 
 def ended():
@@ -50,7 +46,8 @@ def test_an_end_that_no_caller_saw_is_recorded_once_in_the_starters_name(space, 
 
 def test_a_command_outlasts_a_pause_but_not_its_sandbox(space):
     command = space.start(["cat"], stdin=True)
-    transitions.move(space.sandbox, state="paused", vm_id="")
+    transitions.move(space.sandbox, state="pausing", snapshot_id=new_id())
+    transitions.move(space.sandbox, state="paused", vm_id="", deadline=transitions.paused_until())
     endings.sweep()
     assert ended() == []
     transitions.end(space.sandbox.id, "destroyed")

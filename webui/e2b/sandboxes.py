@@ -20,6 +20,7 @@ from appliance.sandboxes.models import Kind, Sandbox
 from appliance.sandboxes.states import UNFINISHED, State
 from appliance.schemas import STRING, integer, record
 from webui.api import reading
+from webui.api.pages import PAGE_BYTES
 from webui.api.streams import slot
 from webui.e2b import access, options
 from webui.e2b.errors import Unsupported
@@ -83,7 +84,8 @@ def _alive(caller: Caller, id: str) -> Sandbox:
     """To the SDKs, a sandbox that has ended does not exist."""
     sandbox = work.get(caller, Kind.SANDBOX, id)
     if sandbox.is_final or sandbox.ending:
-        raise NotFound(f"sandbox {id} has ended: {sandbox.error or sandbox.state}")
+        cause = sandbox.error or (f"{sandbox.state} by {sandbox.ended_by}" if sandbox.ended_by else sandbox.state)
+        raise NotFound(f"sandbox {id} has ended: {cause}")
     return sandbox
 
 
@@ -135,14 +137,17 @@ def listing(request: HttpRequest, caller: Caller) -> HttpResponseBase:
     labels = {unquote(name): unquote(value) for name, value in parse_qsl(query.get("metadata", ""), True)}
     default_states = ["running", "paused"] if request.path.startswith("/v2/") else ["running"]
     states = ",".join(query.get("state", default_states)).split(",")
-    matching = [
-        sandbox
-        for sandbox in found.order_by("number" if ascending else "-number")
-        if _state(sandbox) in states and labels.items() <= sandbox.labels.items()
-    ]
-    page = matching[: query["limit"]]
-    headers = {"X-Next-Token": str(page[-1].number)} if len(page) < len(matching) else {}
-    return JsonResponse([_show(sandbox) for sandbox in page], safe=False, headers=headers)
+    page: list[dict[str, Any]] = []
+    size, last, headers = 0, 0, {}
+    for sandbox in found.order_by("number" if ascending else "-number").defer("env").iterator(chunk_size=20):
+        if _state(sandbox) not in states or not labels.items() <= sandbox.labels.items():
+            continue
+        if len(page) == query["limit"] or size >= PAGE_BYTES:
+            headers["X-Next-Token"] = str(last)
+            break
+        page.append(_show(sandbox))
+        size, last = size + len(str(page[-1])), sandbox.number
+    return JsonResponse(page, safe=False, headers=headers)
 
 
 def _time(text: str) -> Any:

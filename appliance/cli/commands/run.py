@@ -114,6 +114,8 @@ def _follow(client: "Client", task: dict[str, Any]) -> dict[str, Any]:
 def _report(task: dict[str, Any]) -> int:
     if task["truncated"]:
         _say("the output was cut short: 64 MiB of each stream is kept")
+    if task["state"] == "cancelled" and task.get("ended_by"):
+        _say(": ".join(filter(None, [f"task {task['id']} cancelled by {task['ended_by']}", task["end_reason"]])))
     if task["error"]:
         _say(f"task {task['id']} {task['state'].replace('_', ' ').replace('error', 'met an error')}: {task['error']}")
     if task["runtime"] == "qemu" and sys.stderr.isatty():
