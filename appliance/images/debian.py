@@ -144,6 +144,8 @@ def packages(status: str) -> list[dict[str, str]]:
             "version": stanza["Version"],
             "architecture": stanza["Architecture"],
             "source": stanza.get("Source", stanza["Package"]).split()[0],
+            # The field is `name (version)` where the source's version is not the package's.
+            "source_version": stanza.get("Source", "").partition("(")[2].rstrip(")") or stanza["Version"],
         }
         for stanza in stanzas
     ]
