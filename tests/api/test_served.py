@@ -11,7 +11,7 @@ import pytest
 from playwright.sync_api import expect, sync_playwright
 
 from appliance.sandboxes.models import Image
-from tests.machines.launchers import eventually
+from tests.api.served import web_process
 
 pytestmark = [pytest.mark.slow, pytest.mark.django_db(transaction=True)]
 
@@ -21,22 +21,9 @@ QUICK = "--phases fuzzing --max-examples 2 --exclude-path /api/v1/events/export/
 
 
 @pytest.fixture
-def url(settings):
-    with socket.create_server(("127.0.0.1", 0)) as free:
-        port = free.getsockname()[1]
-    env = {**os.environ, "FUMEHOOD_DATA": str(settings.LAYOUT.root), "FUMEHOOD_PORT": str(port)}
-    with subprocess.Popen([sys.executable, "-m", "appliance.cli", "serve", "web"], env=env) as web:
-
-        def listening():
-            assert web.poll() is None
-            with socket.socket() as probe:
-                return probe.connect_ex(("127.0.0.1", port)) == 0
-
-        try:
-            eventually(listening)
-            yield f"http://127.0.0.1:{port}"
-        finally:
-            web.terminate()
+def url():
+    with web_process() as address:
+        yield address
 
 
 def test_schemathesis_finds_nothing(url, admin, agent, tmp_path):
