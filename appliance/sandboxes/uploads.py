@@ -52,7 +52,7 @@ def receive(caller: Caller, content: Iterable[bytes], *, is_tar: bool = False, a
             file.flush()
             os.fsync(file.fileno())
         upload.sha256 = digest.hexdigest()
-        with write_lock():
+        with write_lock(savepoint=True):
             caller.confirm()
             upload.save(force_insert=True)
             caller.record("upload.received", upload=upload.id, bytes=upload.size, sha256=upload.sha256)
@@ -125,7 +125,7 @@ def delete(caller: Caller, id: str) -> None:
     spent = InputFile.objects.filter(upload=upload).exclude(sandbox__state__in=UNFINISHED)
     while batch := list(spent.values_list("pk", flat=True)[:_BATCH]):
         InputFile.objects.filter(pk__in=batch).delete()
-    with write_lock():
+    with write_lock(savepoint=True):
         upload = find(caller, id)
         if needed_by := users(upload):
             raise Conflict(f"upload {id} is needed by {', '.join(needed_by)}; delete it when that has ended")

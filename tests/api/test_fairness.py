@@ -1,5 +1,6 @@
 """One caller, and everybody else: waits, floods and uploads, on real connections to the web process."""
 
+import functools
 import http.client
 import json
 import re
@@ -46,17 +47,30 @@ class Web:
         eventually(lambda: self.gauge(name) == value, seconds)
 
 
+@pytest.fixture(scope="module")
+def url_for():
+    """Starting the process takes most of a test's time, so it is kept for as long as tests want the same settings."""
+    with ExitStack() as running:
+
+        @functools.lru_cache(maxsize=1)
+        def start(**settings):
+            running.close()
+            return running.enter_context(web_process(DATABASE_WAIT=120, MAX_UPLOADS_MIB=4, **settings))
+
+        yield start
+
+
 @pytest.fixture
-def serve(admin, agent, other_agent):
+def serve(url_for, admin, agent, other_agent):
     Image.objects.create(name="base", digest=f"sha256:{'0' * 64}", size=1)
 
     @contextmanager
     def start(**settings):
-        with web_process(DATABASE_WAIT=120, **settings) as url, ExitStack() as connections:
-            web = Web(url, admin, connections)
+        with ExitStack() as connections:
+            web = Web(url_for(**settings), admin, connections)
             for caller in (admin, agent, other_agent):  # A token's first use is a write.
                 assert web.call(caller, "GET", "me/")[0] == 200
-            web.gauge("open_streams")
+            web.await_gauge("open_streams", 0)
             yield web
 
     return start
@@ -146,6 +160,29 @@ def test_a_request_that_waited_is_judged_by_its_token_as_it_is_then(serve, agent
         assert statuses([reader]) == [401]
 
 
+def test_bytes_in_flight_count_against_the_quota_of_uploads(serve, agent, other_agent, settings):
+    before = set(settings.LAYOUT.uploads.iterdir())
+
+    def files():
+        return set(settings.LAYOUT.uploads.iterdir()) - before
+
+    with serve() as web:
+        assert web.call(agent, "POST", "uploads/", Content_Length=5 * MIB)[0] == 413
+        first, second = (web.send(agent, "POST", "uploads/", Content_Length=2 * MIB) for _ in range(2))
+        eventually(lambda: len(files()) == 2, 30)
+        assert statuses([web.send(agent, "POST", "uploads/", Content_Length=2 * MIB) for _ in range(28)]) == [429] * 28
+        assert web.call(agent, "POST", "uploads/", iter([b"chunked"]))[0] == 429
+        assert web.call(other_agent, "POST", "uploads/", b"x")[0] == 201
+
+        first.send(bytes(2 * MIB))
+        assert statuses([first]) == [201]
+        second.close()
+        web.await_gauge("open_streams", 0)
+        assert web.call(agent, "POST", "uploads/", iter([bytes(2 * MIB), b"x"]))[0] == 429
+        assert web.call(agent, "POST", "uploads/", iter([bytes(2 * MIB)]))[0] == 201
+    assert files() == {upload.path for upload in Upload.objects.all()} and len(files()) == 3
+
+
 def test_what_one_account_adds_to_the_trail_is_bounded(serve, agent, other_agent, operator):
     suspended = make_caller("suspended-bot", "coder")
     with serve(AUDIT_MIB_PER_HOUR=0.02) as web:
@@ -164,26 +201,3 @@ def test_what_one_account_adds_to_the_trail_is_bounded(serve, agent, other_agent
             assert [event.severity for event in events.filter(kind="audit.quota_exceeded")] == ["alert"]
         assert web.call(other_agent, "POST", "tasks/", TASK)[0] == 201
         assert web.call(operator, "PUT", "lockdown/", {"on": True})[0] == 200
-
-
-def test_bytes_in_flight_count_against_the_quota_of_uploads(serve, agent, other_agent, settings):
-    before = set(settings.LAYOUT.uploads.iterdir())
-
-    def files():
-        return set(settings.LAYOUT.uploads.iterdir()) - before
-
-    with serve(MAX_UPLOADS_MIB=4) as web:
-        assert web.call(agent, "POST", "uploads/", Content_Length=5 * MIB)[0] == 413
-        first, second = (web.send(agent, "POST", "uploads/", Content_Length=2 * MIB) for _ in range(2))
-        eventually(lambda: len(files()) == 2, 30)
-        assert statuses([web.send(agent, "POST", "uploads/", Content_Length=2 * MIB) for _ in range(28)]) == [429] * 28
-        assert web.call(agent, "POST", "uploads/", iter([b"chunked"]))[0] == 429
-        assert web.call(other_agent, "POST", "uploads/", b"x")[0] == 201
-
-        first.send(bytes(2 * MIB))
-        assert statuses([first]) == [201]
-        second.close()
-        web.await_gauge("open_streams", 0)
-        assert web.call(agent, "POST", "uploads/", iter([bytes(2 * MIB), b"x"]))[0] == 429
-        assert web.call(agent, "POST", "uploads/", iter([bytes(2 * MIB)]))[0] == 201
-    assert files() == {upload.path for upload in Upload.objects.all()} and len(files()) == 3

@@ -2,8 +2,8 @@
 
 import pytest
 
-from appliance.errors import Unauthenticated
 from appliance.access import tokens
+from appliance.errors import Unauthenticated
 from appliance.sandboxes import tasks, uploads
 from appliance.sandboxes.models import Image, ImageJob, Sandbox, Upload
 from tests.accounts import make_caller
