@@ -13,6 +13,7 @@ from webui.api.base import PAGE_QUERY, Request, Response, View, describe, page, 
 _FIELDS: dict[str, Any] = {
     **dict.fromkeys(("id", "account", "label", "created_by"), STRING),
     "state": {"type": "string", "enum": ["active", "expired", "revoked"]},
+    "refused": {**STRING, "description": "Why an active token does not work while its account is barred, or empty."},
     "created_at": TIME,
     **dict.fromkeys(("expires_at", "last_used_at", "revoked_at"), schemas.nullable(TIME)),
 }

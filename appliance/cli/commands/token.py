@@ -1,7 +1,7 @@
 """`fumehood token`"""
 
 import re
-from typing import Annotated
+from typing import Annotated, Any
 
 import typer
 
@@ -27,10 +27,10 @@ def create(
 
 @token.command("list")
 def list_tokens(account: Annotated[str | None, typer.Argument(help="Only this agent's or user's.")] = None) -> None:
-    """List tokens, with their last use."""
+    """List tokens, with their last use. One is `refused` while its user is deactivated or its agent suspended."""
     found = sorted(connect().pages("tokens/", account=account), key=lambda t: (t["account"], t["created_at"]))
     times = ("created_at", "expires_at", "last_used_at")
-    rows = [(t["id"], t["account"], t["state"], *(moment(t[name]) for name in times), t["label"]) for t in found]
+    rows = [(t["id"], t["account"], _state(t), *(moment(t[name]) for name in times), t["label"]) for t in found]
     print_table(("ID", "ACCOUNT", "STATE", "CREATED", "EXPIRES", "LAST USED", "LABEL"), rows)
 
 
@@ -40,6 +40,10 @@ def revoke(id: Annotated[str, typer.Argument(help="The token's id, or the token 
     # A token starts with its id, and the rest of it must stay out of URLs.
     revoked = connect().post(f"tokens/{segment(re.sub('^(fh|e2b)_', '', id.strip())[:12])}/revoke/")
     print(f'token {revoked["id"]} of "{revoked["account"]}" is revoked')
+
+
+def _state(token: dict[str, Any]) -> str:
+    return "refused" if token.get("refused") else token["state"]
 
 
 def _seconds(text: str) -> int:
