@@ -6,7 +6,7 @@ from contextlib import contextmanager
 from copy import copy
 from typing import Any
 
-from django.contrib.auth.hashers import check_password, is_password_usable, make_password
+from django.contrib.auth.hashers import is_password_usable, make_password
 from django.contrib.auth.password_validation import validate_password
 from django.core.exceptions import ValidationError
 from django.db.models import QuerySet
@@ -68,6 +68,7 @@ def stage(plan: Plan, kind: str, name: str, document: dict[str, Any], version: i
     account = copy(old) if old else Account(name=name, kind=kind, password=make_password(None), events_after=plan.head)
     account.role, account.description = role, document.get("description", "")
     account.is_active = document.get("active", account.is_active)
+    account.deactivations += bool(old and old.is_active and not account.is_active)
     if not old or account.document != old.document:
         if old:
             bounds.require_holding(plan.caller, plan.find(Role, old.role.name) or old.role, "role")
@@ -97,8 +98,9 @@ def delete(caller: Caller, kind: str, name: str, version: int | None = None) -> 
     if dependants.are_many(account):
         with write_lock(savepoint=True):
             account = deletable()
-            barred = _suspension(caller, "it is being deleted") if account.is_agent else {"is_active": False}
-            Account.objects.filter(pk=account.pk).update(**barred)
+            deactivation = {"is_active": False, "deactivations": account.deactivations + 1}
+            barred = _suspension(caller, "it is being deleted") if account.is_agent else deactivation
+            Account.objects.filter(pk=account.pk).update(**barred, version=account.version + 1)
             generation.advance()
         dependants.release(account)
         with write_lock(savepoint=True):
@@ -169,8 +171,6 @@ def reset_password(caller: Caller, name: str, password: str | None = None) -> st
         password = _random_password()
     else:
         _check_password(user, password)
-        if check_password(password, user.password):
-            raise Invalid(f'"{name}" has this password already; choose another', field="password")
     hashed = make_password(password)  # Slow by design, so it is done before taking the write lock.
     with write_lock(savepoint=True):
         user = get(caller, Kind.USER, name)

@@ -79,6 +79,7 @@ class Account(Configured, AbstractBaseUser):
 
     NOUN = "account"
     FIELDS = ("role", "description", "is_active")
+    ALSO_WRITTEN = ("deactivations",)
     USERNAME_FIELD = "name"
 
     kind = models.CharField(max_length=8, choices=Kind, default=Kind.USER)
@@ -90,6 +91,7 @@ class Account(Configured, AbstractBaseUser):
     suspended_at = models.DateTimeField(null=True)
     # Events name their actor. Those up to this id belong to an earlier account of the same name.
     events_after = models.BigIntegerField(default=0)
+    deactivations = models.IntegerField(default=0)
 
     objects = Accounts()
 
@@ -112,6 +114,10 @@ class Account(Configured, AbstractBaseUser):
         if self.suspended:
             return f'{self.kind} "{self.name}" is suspended'
         return "" if self.is_active else f'{self.kind} "{self.name}" is deactivated'
+
+    def get_session_auth_hash(self) -> str:
+        """Changes with each deactivation too, so that reactivating a user does not bring their sessions back."""
+        return super().get_session_auth_hash() + (f":{self.deactivations}" if self.deactivations else "")
 
 
 class Token(models.Model):
