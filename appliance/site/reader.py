@@ -19,7 +19,7 @@ from appliance.errors import Fault, Invalid, Problem, TooLarge
 LARGEST = 4 * 2**20
 MOST_VALUES = 200_000
 
-_Loader = getattr(yaml, "CBaseLoader", yaml.BaseLoader)
+Loader = getattr(yaml, "CBaseLoader", yaml.BaseLoader)
 _NULLS = ("", "~", "null", "Null", "NULL")
 _BOOLEANS = {"true": True, "yes": True, "on": True, "false": False, "no": False, "off": False}
 _WHOLE = re.compile(r"[-+]?[0-9]{1,20}(?:_[0-9]{3}){0,6}(?:\.0)?")
@@ -54,7 +54,7 @@ def read(data: bytes, schema: schemas.Schema) -> Source:
     text = _decode(data)
     try:
         _survey(text)
-        root = yaml.compose(text, _Loader)
+        root = yaml.compose(text, Loader)
     except yaml.MarkedYAMLError as error:
         raise Invalid(faults=[_syntax_fault(error, text.split("\n"))]) from None
     except (yaml.YAMLError, ValueError):
@@ -84,7 +84,7 @@ def _decode(data: bytes) -> str:
 def _survey(text: str) -> None:
     """Composing recurses in C, so the depth is checked first, on the stream of events."""
     depth = documents = 0
-    for count, event in enumerate(yaml.parse(text, _Loader)):
+    for count, event in enumerate(yaml.parse(text, Loader)):
         depth += isinstance(event, yaml.CollectionStartEvent) - isinstance(event, yaml.CollectionEndEvent)
         documents += isinstance(event, yaml.DocumentStartEvent)
         if depth > schemas.DEEPEST:

@@ -2,7 +2,6 @@
 
 import re
 from collections.abc import Iterator
-from contextlib import suppress
 
 import yaml
 
@@ -18,7 +17,14 @@ _PRIVATE_KEY = re.compile(r"-----BEGIN [A-Z ]{0,40}PRIVATE KEY[A-Z ]{0,40}-----.
 _LOGIN = re.compile(
     r"(?:(?<=http://)|(?<=https://))[^/\s]{1,1000}(?=@)|(?<=://)[^/\s:]{0,200}:[^/\s]{1,1000}(?=@)", re.I
 )
-_VALUE_FIELD = re.compile(r"""(?:^|[{,])[ \t\xa0]*+["']?value["']?[ \t]*+:[ \t\xa0]*+([^\r\n]*+)""", re.M)
+# To the end of its line, with the lines after it that are indented further.
+_VALUE_FIELD = re.compile(
+    r"""(?:^(?P<indent>[ \t\xa0]*+)|[{,] *+)["']?value["']? *+:[ \t\xa0]*+"""
+    r"(?P<value>[^\r\n]*+(?:\r?\n(?P=indent)[ \t][^\r\n]*+)*+)",
+    re.M,
+)
+_SECRETS = re.compile(r"^secrets:.*+(?:\n(?!\w).*+)*+", re.M)
+_FIELD = re.compile(r"^[^\S\n]++([\w.@-]++):[^\S\n]++([^\s{#][^\r\n]*+)", re.M)
 _AUTH = re.compile(r"(bearer|basic:[^:]*|header:\s*[^\s:]*|basic|header)?", re.I)
 
 Span = tuple[int, int]
@@ -33,16 +39,26 @@ def without_logins(text: str) -> str:
 def without_credentials(text: str) -> str:
     """A site file, valid or not, without secrets' values, private keys, and the passwords in rules and mirrors."""
     spans, understood = [found.span() for found in _PRIVATE_KEY.finditer(text)], 0
-    for path, value, start, end in _values(text):
-        if value and _is_credential(path, value):
-            spans.append((start, start + len(text[start:end].rstrip())))
-        elif not _is_free_text(path):
-            spans += [found.span() for found in _LOGIN.finditer(text, start, end)]
-        understood = end
-    # Past a syntax error, only the look of a line is left to go by.
-    spans += [found.span() for found in _LOGIN.finditer(text, understood)]
-    spans += [_with_continuation(text, found) for found in _VALUE_FIELD.finditer(text, understood)]
+    try:
+        for path, value, start, end in _values(text):
+            if value not in ("", "~", "null") and _is_credential(path, value):
+                spans.append((start, start + len(text[start:end].rstrip())))
+            elif not _is_free_text(path):
+                spans += [found.span() for found in _LOGIN.finditer(text, start, end)]
+            understood = end
+    except (yaml.YAMLError, ValueError):
+        spans += _by_look(text, text.rfind("\n", 0, understood) + 1)
     return _without(text, spans)
+
+
+def _by_look(text: str, start: int) -> Iterator[Span]:
+    """Past a syntax error, only the look of a line is left to go by."""
+    yield from (found.span() for found in _LOGIN.finditer(text, start))
+    yield from (found.span("value") for found in _VALUE_FIELD.finditer(text, start))
+    for section in _SECRETS.finditer(text):
+        for found in _FIELD.finditer(text, max(start, section.start()), section.end()):
+            if _is_credential(("secrets", "name", found[1]), found[2]):
+                yield found.span(2)
 
 
 def _is_free_text(path: Path) -> bool:
@@ -54,43 +70,36 @@ def _is_credential(path: Path, value: str) -> bool:
         return len(path) != 2 and path[-1:] == ("value",) and not _is_free_text(path)  # In a misspelt section.
     if path[2:] == ("auth",):
         return not _AUTH.fullmatch(value.strip())
-    return len(path) < 3 or not (path[2] in secrets.SCHEMA["properties"] or _is_misspelt(path[2]))
-
-
-def _is_misspelt(field: str) -> bool:
-    return bool(nearest(field, secrets.SCHEMA["properties"]))
+    # Under an unknown field, such as `password`, is a value. A misspelt `send_to` has none.
+    return len(path) < 3 or not nearest(path[2], secrets.SCHEMA["properties"])
 
 
 def _values(text: str) -> Iterator[tuple[Path, str, int, int]]:
-    """Each scalar that is no key, up to the first syntax error: the keys that lead to it, its text, and its place."""
+    """Each scalar that is no key, until a syntax error is raised: the keys that lead to it, its text, and its place."""
     keys: list[str | None] = []  # For each open mapping, the key whose value is next, or None. A list has "".
     in_mapping: list[bool] = []
-    with suppress(yaml.YAMLError, ValueError):
-        for count, event in enumerate(yaml.parse(text, yaml.BaseLoader)):
-            if count > reader.MOST_VALUES or len(keys) > schemas.DEEPEST:
-                return
-            if isinstance(event, yaml.CollectionStartEvent):
-                in_mapping.append(isinstance(event, yaml.MappingStartEvent))
-                keys.append(None if in_mapping[-1] else "")
-                continue
-            if isinstance(event, yaml.CollectionEndEvent):
-                del keys[-1], in_mapping[-1]
-            elif not isinstance(event, yaml.NodeEvent):
-                continue
-            if keys and keys[-1] is None:
-                keys[-1] = getattr(event, "value", "?")
-                continue
-            if isinstance(event, yaml.ScalarEvent) and event.start_mark and event.end_mark:
-                yield tuple(filter(None, keys)), event.value, event.start_mark.index, event.end_mark.index
-            if keys and in_mapping[-1]:
-                keys[-1] = None
-
-
-def _with_continuation(text: str, found: re.Match[str]) -> Span:
-    """The rest of a `value:` line, and the lines after it that are indented further."""
-    indent = len(found[0]) - len(found[0].lstrip())
-    more = re.compile(rf"(?:\r?\n[ \t]{{{indent + 1},}}+[^\r\n]*+)*+").match(text, found.end())
-    return found.start(1), more.end() if more and found[0][0] not in "{," else found.end()
+    offset = len(text) - len(text.lstrip("\ufeff"))
+    # The reader accepts a blank line with tabs, which YAML does not.
+    readable = re.sub(r"(?m)^[ \t]++(?=\r?$)", lambda blank: " " * len(blank[0]), text[offset:])
+    for count, event in enumerate(yaml.parse(readable, reader.Loader)):
+        if count > reader.MOST_VALUES or len(keys) > schemas.DEEPEST:
+            raise ValueError("past the reader's limits")
+        if isinstance(event, yaml.CollectionStartEvent):
+            in_mapping.append(isinstance(event, yaml.MappingStartEvent))
+            keys.append(None if in_mapping[-1] else "")
+            continue
+        if isinstance(event, yaml.CollectionEndEvent):
+            del keys[-1], in_mapping[-1]
+        elif not isinstance(event, yaml.NodeEvent):
+            continue
+        if keys and keys[-1] is None:
+            keys[-1] = getattr(event, "value", "?")
+            continue
+        if isinstance(event, yaml.ScalarEvent) and event.start_mark and event.end_mark:
+            start, end = offset + event.start_mark.index, offset + event.end_mark.index
+            yield tuple(filter(None, keys)), event.value, start, end
+        if keys and in_mapping[-1]:
+            keys[-1] = None
 
 
 def _without(text: str, spans: list[Span]) -> str:
@@ -98,6 +107,7 @@ def _without(text: str, spans: list[Span]) -> str:
     for start, end in sorted(spans):
         if end > max(start, done):
             # The line breaks stay, so that errors still point at their lines.
-            pieces += [text[done:start], WITHHELD * (start >= done), "\n" * text.count("\n", max(start, done), end)]
+            breaks = re.sub(r"[^\r\n]+", "", text[max(start, done) : end])
+            pieces += [text[done:start], WITHHELD * (start >= done), breaks]
             done = end
     return "".join([*pieces, text[done:]])

@@ -189,3 +189,26 @@ def test_the_client_waits_as_long_as_a_rate_limit_says(live_server, monkeypatch)
     with pytest.raises(Waited) as waited:
         slow.get("me/")
     assert 30 < waited.value.args[0] <= 60
+
+
+def test_only_the_checked_change_is_applied(fumehood, coder):
+    file = b"roles: {builder: {images: tools}}"
+    checked = fumehood("apply", "--check", "-", input=file)
+    assert "kept, though not in the file: profiles coding\n" in checked.err
+    assert "warning: -: line 1: roles.builder.images[0]: work cannot use this image" in checked.err
+    token = checked.out.split("--check-token ")[1].split()[0]
+    for other, given in ((file.replace(b"tools", b"base"), token), (file, "")):
+        refused = fumehood("apply", "--check-token", given, "-", input=other)
+        assert (refused.code, "not the change that was checked" in refused.err) == (1, True)
+    assert "created role builder" in fumehood("apply", "--check-token", token, "-", input=file).out
+
+
+def test_a_common_word_as_a_secret_is_warned_of(fumehood, coder):
+    ran = fumehood("secret", "set", "llm-key", input=b"\xfe\xff" + "test\n".encode("utf-16-be"))
+    assert (ran.code, "short or a common word" in ran.err) == (0, True)
+
+
+@pytest.mark.parametrize("command", [("lockdown",), ("agent", "suspend", "ci-bot")])
+def test_a_second_order_is_told_who_was_first(fumehood, agent, command):
+    assert fumehood(*command, "--why", "a leak").err == ""
+    assert "UTC: a leak; your reason is recorded too" in fumehood(*command, "--why", "a loop").err
