@@ -8,6 +8,7 @@ import threading
 import time
 from collections.abc import Iterator
 from dataclasses import asdict, replace
+from itertools import takewhile
 from typing import Any
 
 from django.db.models import Q
@@ -28,20 +29,30 @@ def events(caller: Caller, filters: Filters, page: Page | None = None) -> list[E
     return search.events(filters, page or Page(), scope)
 
 
+def each_event(caller: Caller, filters: Filters, page: Page) -> Iterator[Event]:
+    """Like `events`, but each is read only when it is wanted."""
+    return search.read(_ids(caller, filters, page))
+
+
+def _ids(caller: Caller, filters: Filters, page: Page) -> list[int]:
+    filters, scope = _visible(caller, filters)
+    return search.ids(filters, page, scope)
+
+
 def wait_for_events(
     caller: Caller, filters: Filters, after: int, limit: int, seconds: float
-) -> tuple[list[Event], int]:
+) -> tuple[Iterator[Event], int]:
     """The next events, oldest first, as soon as there are any; and the id from which to go on."""
     deadline, searched = time.monotonic() + seconds, False
     while True:
         newest = chain.head()
         if newest > after or not searched:
-            found = events(caller, filters, Page(after, newest + 1, limit, oldest_first=True))
-            after, searched = found[-1].id if len(found) == limit else max(after, newest), True
+            found = _ids(caller, filters, Page(after, newest + 1, limit, oldest_first=True))
+            after, searched = found[-1] if len(found) == limit else max(after, newest), True
             if found:
-                return found, after
+                return search.read(found), after
         if time.monotonic() >= deadline:
-            return [], after
+            return iter(()), after
         time.sleep(POLL)
         caller.confirm()
 
@@ -49,7 +60,7 @@ def wait_for_events(
 def event(caller: Caller, id: int) -> Event:
     sandbox = Event.objects.filter(id=id).values_list("sandbox", flat=True).first()
     if sandbox is not None:
-        filters = Filters(sandbox=sandbox if sandbox and _owns(caller, sandbox) else "")
+        filters = Filters(sandbox=sandbox if sandbox and owns(caller, sandbox) else "")
         if found := events(caller, filters, Page(id - 1, id + 1)):
             return found[0]
     raise NotFound(f"there is no event {id}")
@@ -65,10 +76,11 @@ def result_of(request: Event) -> Event | None:
 
 @guarded
 def history(caller: Caller, subject: str, limit: int = 50) -> list[Event]:
-    """What happened to an object such as `profile:coding`, the latest first."""
+    """What happened to an object such as `profile:coding`, the latest first, back to where its name was another's."""
     caller.require("audit.view", "config.view")
     kind = "" if caller.can("audit.view") else "config.changed"
-    return search.events(Filters(subject=subject, kind=kind), Page(limit=limit))
+    found = search.events(Filters(subject=subject, kind=kind), Page(limit=limit))
+    return list(takewhile(lambda one: (one.kind, one.detail.get("action")) != ("config.changed", "deleted"), found))
 
 
 @guarded
@@ -139,7 +151,7 @@ def _visible(caller: Caller, filters: Filters) -> tuple[Filters, Q | None]:
     if caller.can("work.view_all"):
         return filters, ~Q(sandbox="") | (Q(actor=caller.name) & since_created)
     if work := filters.sandbox or filters.task:
-        if not _owns(caller, work):
+        if not owns(caller, work):
             raise NotFound(f'there is no task or sandbox "{work}"')
         return filters, None
     if filters.agent not in ("", caller.name):
@@ -147,7 +159,7 @@ def _visible(caller: Caller, filters: Filters) -> tuple[Filters, Q | None]:
     return replace(filters, agent=caller.name), since_created
 
 
-def _owns(caller: Caller, sandbox: str) -> bool:
+def owns(caller: Caller, sandbox: str) -> bool:
     """Whoever caused a sandbox's first event made it."""
     first = search.events(Filters(sandbox=sandbox), Page(limit=1, oldest_first=True))
     return bool(first) and first[0].actor == caller.name and first[0].id > caller.account.events_after

@@ -1,11 +1,13 @@
 """The audit trail, and the tallies that are derived from it."""
 
+from hashlib import sha256
 from typing import Any
 
 from django.db import models
 from django.db.models import Q
 
 from appliance.audit import form
+from appliance.policy.decisions import NARROWED
 
 EGRESS_KINDS = ("egress.request", "egress.result")
 
@@ -22,6 +24,17 @@ INDEXED = {
     "actor": Q(actor__gt=""),
     "profile": Q(verdict__gt=""),
 }
+
+_CAUSES = {"not_allowed": (NARROWED, "narrowed"), "malformed": ("trust the appliance's CA", "untrusted_ca")}
+
+
+def cause(reason: str, detail: dict[str, Any]) -> str:
+    """Return a denial's reason, or a more exact one where the `why` in its detail shows it."""
+    if reason in _CAUSES:
+        words, exact = _CAUSES[reason]
+        if words in str(detail.get("why")):
+            return exact
+    return reason
 
 
 class NamesField(models.TextField):
@@ -94,6 +107,10 @@ class Event(models.Model):
     def url(self) -> str:
         return form.url(self.scheme, self.host, self.port, self.path)
 
+    @property
+    def cause(self) -> str:
+        return cause(self.reason, self.detail)
+
 
 class Span(models.Model):
     """The times within which one block of ids lies. It turns times into ids, even where the clock was stepped."""
@@ -103,6 +120,18 @@ class Span(models.Model):
     block = models.BigIntegerField(primary_key=True)
     first = models.DateTimeField()
     last = models.DateTimeField()
+
+
+def key(*parts: Any) -> str:
+    """Return the `key` of the tally for these values."""
+    return sha256("\0".join(map(str, parts)).encode()).hexdigest()[:32]
+
+
+class DeletedName(models.Model):
+    """The name of an account, a profile or a secret that was deleted at some time, such as `account:ci-bot`."""
+
+    name = models.TextField(primary_key=True)
+    reused_at = models.BigIntegerField()  # The event that last made another of that name, or 0.
 
 
 class Hour(models.Model):

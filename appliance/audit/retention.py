@@ -7,10 +7,9 @@ from datetime import UTC, datetime, timedelta
 from pathlib import Path
 
 from django.conf import settings
-from django.db import transaction
 
 from appliance import durable, environment
-from appliance.audit import chain, export, forwarding, tallies
+from appliance.audit import batches, chain, export, forwarding, tallies
 from appliance.audit.models import Event, Span
 from appliance.audit.signatures import Ledger, Signed
 from appliance.layout import Layout
@@ -20,7 +19,6 @@ DEFAULT_DAYS = 400
 # The gateway verifies an archive between two checkpoints, so it must be quick to read.
 EVENTS_PER_ARCHIVE = 50_000
 LONGEST_DAYS = 100 * 366
-_DELETED_AT_ONCE = 2000
 _RETRY_AFTER = 24 * 3600
 
 
@@ -60,11 +58,8 @@ def _delete_through(last: int) -> int:
         return 0
     # Recorded first, which also means that the table never runs empty and loses its place in the chain.
     chain.record("audit.pruned", actor="system", detail={"first": first, "last": last})
-    deleted = 0
-    while ids := list(old.values_list("id", flat=True)[:_DELETED_AT_ONCE]):
-        with transaction.atomic():
-            deleted += Event.objects.filter(id__lte=ids[-1]).delete()[0]
-            Span.objects.filter(block__lt=ids[-1] // Span.SIZE).delete()
+    deleted = batches.delete(old, "path", "detail")
+    batches.delete(Span.objects.filter(block__lt=last // Span.SIZE))
     return deleted
 
 

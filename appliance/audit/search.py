@@ -1,5 +1,6 @@
 """Finds events. Every query runs along one index in the order of ids, so that a page costs the same at any size."""
 
+import itertools
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, fields
 from datetime import datetime
@@ -16,6 +17,7 @@ VERDICTS = ("allowed", "denied")
 LARGEST_ID = 2**63 - 1
 _LONGEST_VALUE = 300
 _PROBE = 2000
+_READ_AT_ONCE = 50
 
 
 @dataclass(frozen=True)
@@ -92,6 +94,14 @@ def events(filters: Filters, page: Page, scope: Q | None = None) -> list[Event]:
     return list(Event.objects.filter(id__in=ids(filters, page, scope)).order_by("id" if page.oldest_first else "-id"))
 
 
+def read(found: list[int]) -> Iterator[Event]:
+    """Yield the events with these ids, a few at a time, since a change to a large profile takes a megabyte."""
+    for start in range(0, len(found), _READ_AT_ONCE):
+        some = found[start : start + _READ_AT_ONCE]
+        stored = Event.objects.in_bulk(some)
+        yield from (stored[id] for id in some if id in stored)
+
+
 def ids(filters: Filters, page: Page, scope: Q | None = None) -> list[int]:
     found: list[int] = []
     for query in queries(filters, page.after, page.before):
@@ -153,10 +163,24 @@ def kinds() -> list[str]:
     return sorted({*_distinct("kind"), *EGRESS_KINDS})
 
 
-def _distinct(column: str) -> Iterator[Any]:
+def sandboxes_beginning(start: str, most: int) -> list[str]:
+    """Return up to `most` ids of tasks and sandboxes in the trail that begin with `start`, in order."""
+    ids = Event.objects.order_by("sandbox").values_list("sandbox", flat=True)
+    first = ids.filter(sandbox__gte=start).filter(INDEXED["sandbox"]).first()
+    found = itertools.chain([first], _distinct("sandbox", first)) if first else ()
+    return list(itertools.islice(itertools.takewhile(lambda id: id.startswith(start), found), most))
+
+
+def subject_like(text: str) -> str | None:
+    """Return a subject in the trail that differs from `text` only in case."""
+    noun = text.partition(":")[0].lower()
+    nouns = Event.objects.filter(subject__gte=noun, subject__lt=f"{noun};").filter(INDEXED["subject"])
+    return nouns.filter(subject__iexact=text).order_by("subject").values_list("subject", flat=True).first()
+
+
+def _distinct(column: str, last: Any = "") -> Iterator[Any]:
     """Skips from each value to the next along the index, where DISTINCT would read all of it."""
     values = Event.objects.order_by(column).values_list(column, flat=True)
-    last: Any = ""
     # The bound comes first, since of two lower bounds the planner seeks to the first.
     while (value := values.filter(**{f"{column}__gt": last}).filter(INDEXED[column]).first()) and value != last:
         yield (last := value)

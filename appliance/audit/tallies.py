@@ -1,37 +1,36 @@
 """Folds new events into the small tables behind the charts and the inbox, away from the gateway's path."""
 
 from collections import Counter
-from collections.abc import Iterable
 from contextlib import suppress
-from datetime import UTC, datetime
-from hashlib import sha256
+from datetime import datetime
 from typing import Any
 
-from django.db import OperationalError, connection, transaction
+from django.db import OperationalError, connection
 
-from appliance.audit import chain, form
-from appliance.audit.models import Denial, DeniedHour, Hour, Span, Traffic
+from appliance.audit import batches, chain, denials, form, namesakes
+from appliance.audit.models import Denial, DeniedHour, Hour, Span, Traffic, key
 from appliance.store.models import Setting
+from appliance.store.transactions import write_lock
 
 STEP = 5000
-MOST_NAMES = 20
-# No change to a profile answers these.
-NOT_FOR_THE_INBOX = ("lockdown", "limit", "unavailable")
+MOST_ROWS = 200  # Of each table in one transaction, which is what keeps the write lock's holds short.
 
 _POSITION = "audit.tallied"
 _TIMES = """SELECT id / %s, CAST(MIN(time) AS TEXT), CAST(MAX(time) AS TEXT) FROM audit_event
     WHERE id > %s AND id <= %s GROUP BY 1"""
 _REQUESTS = """SELECT SUBSTR(time, 1, 13), actor, profile, scheme, host, port, verdict, rule, secrets, muted,
-    SUM("count"), CAST(MIN(time) AS TEXT), CAST(MAX(time) AS TEXT), MAX(id) FROM audit_event
+    SUM("count"), CAST(MIN(time) AS TEXT), CAST(MAX(time) AS TEXT), MAX(id), MIN(id) FROM audit_event
     WHERE id > %s AND id <= %s AND kind = 'egress.request' GROUP BY 1, 2, 3, 4, 5, 6, 7, 8, 9, 10"""
-_DENIALS = """SELECT profile, scheme, host, port, actor, reason, method, path, detail, "count", time, id
-    FROM audit_event WHERE id > %s AND id <= %s AND kind = 'egress.request' AND verdict = 'denied'
-    AND NOT muted AND host <> '' ORDER BY id"""
 _MERGES = {
+    "new": "{new}",
     "sum": "{old} + {new}",
     "least": "CASE WHEN {new} < {old} THEN {new} ELSE {old} END",
     "most": "CASE WHEN {new} > {old} THEN {new} ELSE {old} END",
 }
+_LINE = ("key", "profile", "scheme", "host", "port", "first")
+_CHANGING = ("count", "last", "last_id", "agents", "reasons", "methods", "path")
+
+Rows = list[tuple[Any, ...]]
 
 
 def position() -> int:
@@ -41,12 +40,9 @@ def position() -> int:
 
 def catch_up(steps: int = 200) -> None:
     """Fold what is new, in short transactions. Any number of processes may do so at once."""
-    newest = chain.head()
-    for _ in range(steps):
-        after = position()
-        if after >= newest:
-            return
-        _fold(after, min(after + STEP, newest))
+    goal, step = min(chain.head(), position() + steps * STEP), STEP
+    while (after := position()) < goal:
+        step = min(2 * _fold(after, min(after + step, goal)), STEP)
 
 
 def try_to_catch_up() -> None:
@@ -71,51 +67,89 @@ def forget_before(moment: datetime) -> None:
         Traffic.objects.filter(last__lt=moment),
         Denial.objects.filter(last__lt=moment),
     ):
-        while ids := list(old.values_list("pk", flat=True)[:900]):
-            with transaction.atomic():
-                old.filter(pk__in=ids).delete()
+        batches.delete(old)
 
 
-def key(*parts: Any) -> str:
-    return sha256("\0".join(map(str, parts)).encode()).hexdigest()[:32]
-
-
-def _fold(after: int, through: int) -> None:
+def _fold(after: int, through: int) -> int:
+    """Fold as many of these events as fit in one short transaction, and return how many that is."""
+    through, turns, requests = _fitting(after, through)
     spans = _select(_TIMES, Span.SIZE, after, through)
-    denials = _select(_DENIALS, after, through)
-    hours: list[tuple[Any, ...]] = []
-    denied_hours, traffic = [], []
-    for hour, *who, muted, count, first, last, last_id in _select(_REQUESTS, after, through):
-        start, host, denied = f"{hour}:00:00", who[3], who[5] == "denied"
-        hours.append((start, 0 if denied else count, count if denied else 0))
-        traffic.append((key(*who), *who, count, first, last, last_id))
-        if denied and host and not muted:
-            denied_hours.append((key(start, host), start, host, count))
+    reused = namesakes.after_turns(turns)
+    for turn in turns:
+        kind, _, name = turn.name.partition(":")
+        if kind == "profile" and turn.name in reused:  # Nothing can be allowed or muted in a profile that is gone.
+            batches.delete(Denial.objects.filter(profile=name, last_id__lt=turn.id))
+    hours, denied_hours, traffic = _tallied(requests, reused)
+    lines = denials.folded(after, through)
+    stored = [line.id for line in lines if line.id]
+    inbox = [_values(line, _LINE + _CHANGING) for line in lines]
 
-    with transaction.atomic():
-        if position() != after:
-            return
+    with write_lock():
+        # Another process may have folded these events, or a person may have dealt with a line, since they were read.
+        if position() != after or Denial.objects.filter(id__in=stored).count() != len(stored):
+            return through - after
         Setting.write(_POSITION, through)
         _upsert("span", "block", spans, first="least", last="most")
-        if not hours:
-            return
-        _upsert("hour", "start", hours, allowed="sum", denied="sum")
-        _upsert("deniedhour", "key start host", denied_hours, count="sum")
-        columns = "key actor profile scheme host port verdict rule secrets"
-        _upsert("traffic", columns, traffic, count="sum", first="least", last="most", last_id="most")
-        _fold_denials(denials)
-        total = Counter(totals())
-        total.update(allowed=sum(row[1] for row in hours), denied=sum(row[2] for row in hours))
-        Setting.write("audit.totals", dict(total))
+        _upsert("deletedname", "name", list(reused.items()), reused_at="new")
+        if hours:
+            _upsert("hour", "start", hours, allowed="sum", denied="sum")
+            _upsert("deniedhour", "key start host", denied_hours, count="sum")
+            columns = "key actor profile scheme host port verdict rule secrets"
+            _upsert("traffic", columns, traffic, count="sum", first="least", last="most", last_id="most")
+            _upsert("denial", " ".join(_LINE), inbox, **dict.fromkeys(_CHANGING, "new"))
+            total = Counter(totals())
+            total.update(allowed=sum(row[1] for row in hours), denied=sum(row[2] for row in hours))
+            Setting.write("audit.totals", dict(total))
+    return through - after
 
 
-def _select(query: str, *values: int) -> list[tuple[Any, ...]]:
+def _fitting(after: int, through: int) -> tuple[int, list[namesakes.Turn], Rows]:
+    """Return the last event of a stretch that is small enough, with its turns and its groups of requests.
+
+    In the stretch no name changes hands after a request, so each group is one holder's.
+    """
+    turns, requests = namesakes.turns(after, through), _select(_REQUESTS, after, through)
+    firsts = sorted(row[-1] for row in requests)
+    left_out = [
+        *firsts[MOST_ROWS:],
+        *(turn.id for turn in turns[MOST_ROWS:]),
+        *(turn.id for turn in turns if firsts and turn.id > firsts[0]),
+    ]
+    return _fitting(after, min(left_out) - 1) if left_out else (through, turns, requests)
+
+
+def _tallied(requests: Rows, newly_reused: dict[str, int]) -> tuple[Rows, Rows, Rows]:
+    """Return the rows for the hours, the denied hosts and the traffic."""
+    names = [
+        [f"account:{row[1]}", f"profile:{row[2]}", *(f"secret:{name}" for name in form.decode(row[8], list))]
+        for row in requests
+    ]
+    reused = namesakes.reused_at(name for some in names for name in some) | newly_reused
+    hours: Rows = []
+    denied_hours: Rows = []
+    traffic: Rows = []
+    for (hour, *who, muted, count, first, last, last_id, _), its_names in zip(requests, names, strict=True):
+        start, host, denied = f"{hour}:00:00", who[3], who[5] == "denied"
+        hours.append((start, 0 if denied else count, count if denied else 0))
+        since = max(reused.get(name, 0) for name in its_names)
+        traffic.append((key(*who, since) if since else key(*who), *who, count, first, last, last_id))
+        if denied and host and not muted:
+            denied_hours.append((key(start, host), start, host, count))
+    return hours, denied_hours, traffic
+
+
+def _values(line: Denial, names: tuple[str, ...]) -> tuple[Any, ...]:
+    fields: list[Any] = [Denial._meta.get_field(name) for name in names]
+    return tuple(field.get_db_prep_save(getattr(line, field.name), connection) for field in fields)
+
+
+def _select(query: str, *values: int) -> Rows:
     with connection.cursor() as cursor:
         cursor.execute(query, values)
         return cursor.fetchall()
 
 
-def _upsert(table: str, fixed: str, rows: list[tuple[Any, ...]], **merged: str) -> None:
+def _upsert(table: str, fixed: str, rows: Rows, **merged: str) -> None:
     """Each row has the `fixed` columns, of which the first is unique, and then the `merged` ones."""
     names = [f'"{name}"' for name in (*fixed.split(), *merged)]
     updates = ", ".join(
@@ -125,48 +159,3 @@ def _upsert(table: str, fixed: str, rows: list[tuple[Any, ...]], **merged: str) 
     insert = f"INSERT INTO audit_{table} ({', '.join(names)}) VALUES ({', '.join(['%s'] * len(names))})"
     with connection.cursor() as cursor:
         cursor.executemany(f"{insert} ON CONFLICT ({names[0]}) DO UPDATE SET {updates}", rows)
-
-
-def _fold_denials(rows: list[tuple[Any, ...]]) -> None:
-    rows = [row for row in rows if row[5] not in NOT_FOR_THE_INBOX]
-    keys = [key(*row[:4]) for row in rows]
-    groups = Denial.objects.in_bulk(set(keys), field_name="key")
-    for name, (profile, scheme, host, port, actor, reason, method, path, detail, count, time, id) in zip(
-        keys, rows, strict=True
-    ):
-        time = time.replace(tzinfo=UTC) if time else datetime.now(UTC)
-        if verb := git_method(detail):  # A rule is for the repository, not for one step of git's protocol.
-            method, path = verb, path.rsplit("/", 2 if method == "GET" else 1)[0] or "/"
-        if name not in groups:
-            groups[name] = Denial(key=name, profile=profile, scheme=scheme, host=host, port=port, first=time)
-        group = groups[name]
-        group.count += count
-        group.last, group.last_id = time, id
-        group.agents = _with(group.agents, actor)
-        group.reasons = _with(group.reasons, reason)
-        if reason == "not_allowed":  # No allow rule answers the others, so they must not widen the suggestion.
-            group.methods = _with(group.methods, method)
-            group.path = common_path(group.path, path)
-    changing = ["count", "last", "last_id", "agents", "reasons", "methods", "path"]
-    Denial.objects.bulk_create(groups.values(), update_conflicts=True, update_fields=changing, unique_fields=["id"])
-
-
-def git_method(stored_detail: str) -> str:
-    """GIT-FETCH or GIT-PUSH, where the gateway saw that a request was one."""
-    return str(form.decode(stored_detail, dict).get("git") or "") if '"git"' in stored_detail else ""
-
-
-def _with(names: Iterable[str], name: str) -> list[str]:
-    return sorted({*names, name} - {""})[:MOST_NAMES]
-
-
-def common_path(one: str, other: str) -> str:
-    """The whole segments with which both begin. An empty path is one that was never seen, and says nothing."""
-    if one == other or not (one and other):
-        return one or other
-    shared = []
-    for mine, theirs in zip(one.split("/"), other.split("/"), strict=False):
-        if mine != theirs:
-            break
-        shared.append(mine)
-    return "/".join(shared).rstrip("/") + "/"

@@ -13,12 +13,21 @@ from appliance.audit.signatures import ANCHOR, CHECKPOINT, Signed
 LONGEST_LINE = 64 << 20
 _EVENT_KEYS = frozenset(form.FIELDS)
 _SIGNED_KEYS = frozenset({"anchor", "checkpoint", "head"})
+_CSV_HEADER = ",".join(form.FIELDS).encode()
+_WHAT_CAN = (
+    "What can be verified is a JSON Lines export with no filter (`fumehood audit export -o trail.jsonl`), an archive, "
+    "or the appliance's own trail (`fumehood audit verify`)."
+)
 
 
 class Broken(Exception):
     def __init__(self, id: int, why: str) -> None:
         super().__init__(why)
         self.id = id
+
+
+class Unverifiable(Broken):
+    """The file has no signature at all, so it shows neither that the chain is whole nor that it is broken."""
 
 
 @dataclass(frozen=True)
@@ -108,6 +117,8 @@ def verify_export(file: IO[bytes], key: Ed25519PublicKey, through: int = 0) -> R
         follow_export(walk, file)
         if walk.id < through:
             raise Broken(walk.id + 1, f"{_events(walk.id + 1, through)} missing from the end")
+    except Unverifiable as why:
+        return Report(False, f"This file cannot be verified: {why}. {_WHAT_CAN}", None, 0, 0, 0, None)
     except Broken as broken:
         return walk.report(broken)
     report = walk.report()
@@ -116,21 +127,24 @@ def verify_export(file: IO[bytes], key: Ed25519PublicKey, through: int = 0) -> R
 
 def follow_export(walk: Walk, file: IO[bytes]) -> None:
     head = None
-    for number, line in enumerate(iter(lambda: file.readline(LONGEST_LINE), b""), 1):
-        if not line.strip():
-            continue
+    lines = (one for one in enumerate(iter(lambda: file.readline(LONGEST_LINE), b""), 1) if one[1].strip())
+    for number, line in lines:
+        if head is None and _CSV_HEADER in line[: len(_CSV_HEADER) + 8]:
+            raise Unverifiable(walk.id + 1, "it is CSV, which carries no signatures")
         row, signed = _parse(line, number, walk.id + 1)
         if head is None:
             walk.begin_after(signed.get("anchor"), ANCHOR)
             if (head := signed.get("head")) is None:
-                raise Broken(walk.id + 1, "the file does not begin as a whole, signed export does; was it filtered?")
+                if signed or any(_parse(later, place, walk.id + 1)[1] for place, later in lines):
+                    raise Broken(walk.id + 1, "the file has signatures, but does not begin as a whole export does")
+                raise Unverifiable(walk.id + 1, "it has no signatures, as when an export is filtered")
         walk.step(row)
         if "checkpoint" in signed:
             walk.confirm(signed["checkpoint"])
         if head.id == walk.id:
             walk.confirm(head)
     if head is None:
-        raise Broken(1, "the file holds no events")
+        raise Unverifiable(1, "it holds no events")
     if head.id > walk.id:
         walk.confirm(head)
     if walk.id > walk.signed_id:

@@ -3,15 +3,16 @@
 from collections.abc import Iterator
 from dataclasses import dataclass, field, replace
 from datetime import datetime
-from typing import Any
+from itertools import islice
+from typing import Any, NamedTuple
 
 from django.db.models import Max
 
 from appliance import policy
 from appliance.access import references
 from appliance.access.callers import Caller, guarded
-from appliance.audit import form, search, summaries, tallies
-from appliance.audit.models import Traffic
+from appliance.audit import form, namesakes, search, summaries, tallies
+from appliance.audit.models import cause
 from appliance.audit.search import Filters
 from appliance.egress import explain, grants, profiles
 from appliance.errors import NotFound
@@ -23,7 +24,15 @@ MOST_CHANGES = 500
 # These are denied whatever the rules say.
 _NOT_BY_RULES = ("lockdown", "malformed", "host_mismatch", "secret_misdirected", "unavailable")
 
-Place = tuple[str, str, int]
+
+class Place(NamedTuple):
+    """A destination that has traffic under a profile."""
+
+    profile: str
+    scheme: str
+    host: str
+    port: int
+    last_event: int
 
 
 @dataclass
@@ -49,6 +58,9 @@ class Replay:
 
     newly_allowed: int = 0
     newly_denied: int = 0
+    # The saved rules need not be those that decided a request. These got the new verdict at the time too.
+    were_allowed: int = 0
+    were_denied: int = 0
     complete: bool = True
     changes: list[Changed] = field(default_factory=list)  # What would break comes first.
 
@@ -69,18 +81,27 @@ def replay(caller: Caller, name: str, document: dict[str, Any]) -> Replay:
     site, result = replace(explain.site(), lockdown=False), Replay()
     tallies.try_to_catch_up()
     result.complete = tallies.is_nearly_current()
-    for user in _with_includers(name):
-        old = grants.profile(user).compiled if grants.stored(user) else policy.Profile()
-        new = grants.profile(user, drafts).compiled
-        places = _touched(user, old, new, site)
-        result.complete &= len(places) <= MOST_DESTINATIONS
-        for place, last_id in places[:MOST_DESTINATIONS]:
-            most = MOST_REQUESTS // min(len(places), MOST_DESTINATIONS)
-            recorded = _recorded(user, place, last_id, most + 1)
-            result.complete &= len(recorded) <= most
-            result.changes += _differences(user, recorded[:most], old, new, site)
-    result.newly_allowed = sum(change.count for change in result.changes if change.after == "allowed")
-    result.newly_denied = sum(change.count for change in result.changes if change.after == "denied")
+    saved, edited = grants.Catalog(), grants.Catalog(drafts)
+    is_new = grants.stored(name) is None
+
+    def versions(user: str) -> tuple[policy.Profile, policy.Profile]:
+        return policy.Profile() if is_new else saved.profile(user).compiled, edited.profile(user).compiled
+
+    places = list(islice(_touched([name, *profiles.includers(name)], *versions(name), site), MOST_DESTINATIONS + 1))
+    result.complete &= len(places) <= MOST_DESTINATIONS
+    del places[MOST_DESTINATIONS:]
+    for place in places:
+        most = MOST_REQUESTS // len(places)
+        recorded = _recorded(place, most + 1)
+        result.complete &= len(recorded) <= most
+        for change, as_then in _differences(place.profile, recorded[:most], *versions(place.profile), site):
+            result.changes.append(change)
+            if change.after == "allowed":
+                result.newly_allowed += change.count
+                result.were_allowed += as_then
+            else:
+                result.newly_denied += change.count
+                result.were_denied += as_then
     result.changes.sort(key=lambda change: (change.after == "allowed", -change.count, -change.last_event))
     del result.changes[MOST_CHANGES:]
     return result
@@ -92,11 +113,13 @@ def unused_rules(caller: Caller, name: str, since: datetime | None = None) -> Un
     _require(caller)
     if (profile := grants.stored(name)) is None:
         raise NotFound(references.missing("profile", name, grants.profile_names()))
-    users = _with_includers(name)
+    users = [name, *profiles.includers(name)]
     unused = {}
     for purpose, verdict in (("allow", "allowed"), ("deny", "denied")):
         last = summaries.rule_use(users, verdict)
-        rules = [profiles.rule_text(text, purpose) for text in getattr(profile, purpose)]
+        rules = getattr(profile, purpose)
+        if profile.built_in:  # The others are stored in the spelling that events have.
+            rules = [profiles.rule_text(text, purpose) for text in rules]
         unused[purpose] = [rule for rule in rules if rule not in last or (since and last[rule] < since)]
     return Unused(unused["allow"], unused["deny"], summaries.first_request(users))
 
@@ -108,43 +131,51 @@ def _require(caller: Caller) -> None:
         caller.require("audit.view")
 
 
-def _with_includers(name: str) -> list[str]:
-    others = (other for other in grants.profile_names() if other != name)
-    return [name, *(other for other in others if name in grants.profile(other).included)]
-
-
-def _touched(name: str, old: policy.Profile, new: policy.Profile, site: policy.Site) -> list[tuple[Place, int]]:
-    """The destinations on record about which the edit says anything, the latest first, each with its last event."""
+def _touched(users: list[str], old: policy.Profile, new: policy.Profile, site: policy.Site) -> Iterator[Place]:
+    """The destinations on record about which the edit says anything, the latest first."""
     edited = RuleSet({*old.allow} ^ {*new.allow} | {*old.deny} ^ {*new.deny})
     by_address = edited.has_addresses or old.networks != new.networks
-    visited = Traffic.objects.filter(profile=name).exclude(host="").values_list("scheme", "host", "port")
-    return [
-        ((scheme, host, port), last_id)
-        for scheme, host, port, last_id in visited.annotate(latest=Max("last_id")).order_by("-latest").iterator()
-        if edited.at(scheme or "tcp", host, port) or (by_address and host in site.hosts)
-    ]
+    visited = summaries.traffic_under(users).exclude(host="").values_list("profile", "scheme", "host", "port")
+    for place in map(Place._make, visited.annotate(latest=Max("last_id")).order_by("-latest").iterator()):
+        if edited.at(place.scheme or "tcp", place.host, place.port) or (by_address and place.host in site.hosts):
+            yield place
 
 
-def _recorded(name: str, place: Place, last_id: int, most: int) -> list[dict[str, Any]]:
-    scheme, host, port = place
-    (query,) = search.queries(Filters(host=host, profile=name), before=last_id + 1)
+def _recorded(place: Place, most: int) -> list[dict[str, Any]]:
+    name, scheme, host, port, last_id = place
+    (query,) = search.queries(Filters(host=host, profile=name), namesakes.start("profile", name), last_id + 1)
     requests = query.filter(scheme=scheme, port=port).exclude(reason__in=_NOT_BY_RULES).order_by("-id")
     if scheme in ("http", "https"):
         requests = requests.exclude(method="")  # Denials that were folded together, and kept only their destination.
-    columns = ("id", "time", "actor", "count", "scheme", "host", "port", "method", "path", "detail")
+    columns = (
+        "id",
+        "time",
+        "actor",
+        "count",
+        "verdict",
+        "reason",
+        "scheme",
+        "host",
+        "port",
+        "method",
+        "path",
+        "detail",
+    )
     return [dict(row) for row in requests.values(*columns)[:most]]
 
 
 def _differences(
     name: str, recorded: list[dict[str, Any]], old: policy.Profile, new: policy.Profile, site: policy.Site
-) -> Iterator[Changed]:
+) -> Iterator[tuple[Changed, int]]:
+    """Yield each change, with the number of its requests that got the new verdict when they were made."""
     alike: dict[policy.Request, list[dict[str, Any]]] = {}
     for event in recorded:
-        alike.setdefault(policy.request_from_event(event), []).append(event)
+        if cause(event["reason"], event["detail"]) != "narrowed":  # No profile would have let it through.
+            alike.setdefault(policy.request_from_event(event), []).append(event)
     for request, events in alike.items():
         before, after = policy.decide(old, request, site), policy.decide(new, request, site)
         if before.allowed != after.allowed:
-            yield Changed(
+            change = Changed(
                 profile=name,
                 method=request.git or request.method,
                 url=form.url(request.scheme, request.host, request.port, request.path),
@@ -157,3 +188,4 @@ def _differences(
                 count=sum(event["count"] for event in events),
                 agents=sorted({event["actor"] for event in events}),
             )
+            yield change, sum(event["count"] for event in events if event["verdict"] == after.verdict)

@@ -108,7 +108,7 @@ def test_from_a_denial_to_a_rule_and_its_replay(fumehood, admin, tmp_path):
     assert line.endswith("GET https://elsewhere.example/pkg")
 
     tried = fumehood("replay", "coding", "--allow", "elsewhere.example", "--remove", "API.corp.example")
-    assert "1 would now be denied and 1 allowed" in tried
+    assert "1 that the saved rules allow would be denied, and 1 that they deny would be allowed" in tried
     assert tried.endswith("\n  allow https://unused.example\n")
     site = tmp_path / "site.yaml"
     site.write_text("profiles:\n  coding:\n    allow: unused.example\n")
@@ -119,3 +119,12 @@ def test_from_a_denial_to_a_rule_and_its_replay(fumehood, admin, tmp_path):
     assert "Allow GET https://elsewhere.example/pkg in" in fumehood("denials", "allow", line.split()[0], code=1)
     assert "allow GET https://elsewhere.example/pkg" in fumehood("denials", "allow", line.split()[0], "--yes")
     assert "GET https://elsewhere.example/pkg" in profiles.get(admin, "coding").allow
+
+
+def test_what_is_typed_is_found_and_what_does_not_exist_is_said(fumehood, coder):
+    chain.append([request(actor="admin", task="3f9c01aa" + "1" * 12), denial("a.vendor.test"), denial("b.vendor.test")])
+    assert "api.corp.example" in fumehood("audit", "--task", "3f9c01aa", "--agent", "ADMIN", "--since", "yesterday")
+    assert 'there is no agent or user "nobody"' in fumehood("audit", "--agent", "nobody")
+    first = json.loads(fumehood("denials", "--search", "A.VEND", "--json"))["id"]
+    assert "does not cover" in fumehood("denials", "allow", first, "--rule", "b.vendor.test", code=1)
+    assert "deals with 2 groups" in fumehood("denials", "mute", first, "--rule", "*.vendor.test")

@@ -102,7 +102,26 @@ def test_a_filtered_export_has_just_those_events(events, signer, monkeypatch):
     monkeypatch.setattr(export, "_LINES_PER_PIECE", 2)
     text = exported(Filters(verdict="denied"))
     assert [json.loads(line)["id"] for line in text.splitlines()] == [5, 10, 15]
-    assert "filtered" in verify_export(io.BytesIO(text), signer.key.public_key()).message
+
+
+@pytest.mark.parametrize(
+    ("filters", "format", "cause"),
+    [
+        (Filters(verdict="denied"), "jsonl", "filtered"),
+        (Filters(), "csv", "CSV"),
+        (Filters(agent="x"), "jsonl", "no events"),
+    ],
+)
+def test_an_export_without_signatures_is_not_called_broken(events, signer, filters, format, cause):
+    report = verify_export(io.BytesIO(b"".join(export.stream(filters, format))), signer.key.public_key())
+    assert (report.ok, report.first_bad) == (False, None)
+    assert report.message.startswith("This file cannot be verified") and cause in report.message
+    assert "with no filter" in report.message
+
+
+def test_a_whole_export_without_its_first_line_is_broken(events, signer):
+    report = verify_export(io.BytesIO(exported().partition(b"\n")[2]), signer.key.public_key())
+    assert report.first_bad == 1 and "broken" in report.message
 
 
 @pytest.mark.parametrize(

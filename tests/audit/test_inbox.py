@@ -36,7 +36,8 @@ def test_a_group_says_what_who_and_how_often(group):
         ([{"path": "/team"}, {"path": "/teams"}], "GET https://elsewhere.example"),
         ([{"scheme": "http", "port": 8080, "host": "fd00::1"}], "GET http://[fd00::1]:8080"),
         ([{"scheme": "tcp", "port": 5432, "method": "", "path": ""}], "tcp://elsewhere.example:5432"),
-        ([{"method": "BREW"}, {"method": "PUT"}], "PUT https://elsewhere.example"),
+        ([{"method": "PSOT"}, {"method": "PUT"}], "PUT https://elsewhere.example"),
+        ([{"method": "LIST"}], "LIST https://elsewhere.example"),
         (
             [
                 {"path": "/team/app.git/info/refs", "detail": {"git": "GIT-FETCH"}},
@@ -45,7 +46,7 @@ def test_a_group_says_what_who_and_how_often(group):
             "GIT-FETCH https://elsewhere.example/team/app.git",
         ),
         ([{"reason": "denied_by_rule"}], ""),
-        ([{"method": "BREW"}], ""),
+        ([{"method": "PSOT"}], ""),
     ],
 )
 def test_the_suggested_rule(admin, denials, rule):
@@ -60,7 +61,8 @@ def test_what_no_rule_would_answer_does_not_widen_the_suggestion(admin):
 
 
 def test_allowing_adds_the_rule_and_says_who_did(api, admin, group):
-    assert api(admin).post(f"denials/{group['id']}/allow/").json() == {"profile": "coding", "added": [group["rule"]]}
+    reply = api(admin).post(f"denials/{group['id']}/allow/").json()
+    assert reply == {"profile": "coding", "added": [group["rule"]], "cleared": 1, "warnings": []}
     assert decide("https://elsewhere.example/pkg/a").allowed
     assert not decide("https://elsewhere.example/pkg/a", "POST").allowed
     event = Event.objects.get(kind="denial.allowed")

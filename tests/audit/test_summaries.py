@@ -36,7 +36,7 @@ def fill():
 def test_requests_over_time():
     buckets = summaries.requests_over_time(4, now=NOW)
     assert [(b.start.hour, b.allowed, b.denied) for b in buckets] == [(9, 0, 0), (10, 1, 40), (11, 0, 0), (12, 2, 502)]
-    assert [(b.start.hour, b.denied) for b in summaries.requests_over_time(4, step=2, now=NOW)] == [(9, 40), (11, 502)]
+    assert [(b.start.hour, b.denied) for b in summaries.requests_over_time(4, step=2, now=NOW)] == [(10, 40), (12, 502)]
     assert tallies.totals() == {"allowed": 3, "denied": 542}
 
 

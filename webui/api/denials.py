@@ -6,7 +6,6 @@ from django.urls import path
 
 from appliance import schemas
 from appliance.access import changes
-from appliance.access.changes import Change
 from appliance.audit import times
 from appliance.egress import inbox, profiles, replay
 from appliance.errors import Invalid, nearest
@@ -16,7 +15,11 @@ from webui.api import reading
 from webui.api.base import PAGE_QUERY, Request, Response, View, cut_page, describe, page_of
 from webui.api.events import FILTERS, NAMES, cursor_of
 
-_LIST = {**PAGE_QUERY, "profile": {**STRING, "description": "Only this profile's denials."}}
+_LIST = {
+    **PAGE_QUERY,
+    "profile": {**STRING, "description": "Only this profile's denials."},
+    "q": {**STRING, "description": "Words, each part of the destination, the profile's name or an agent's."},
+}
 _GROUP = schemas.record(
     {
         **dict.fromkeys(("id", "count", "last_event"), INTEGER),
@@ -26,7 +29,7 @@ _GROUP = schemas.record(
     }
 )
 _RULE = schemas.record({"rule": {**STRING, "description": "Instead of the suggested rule."}})
-_ADDED = schemas.record({"profile": STRING, "added": NAMES})
+_ADDED = schemas.record({"profile": STRING, "added": NAMES, "cleared": INTEGER, "warnings": NAMES})
 _CHANGED = schemas.record(
     {
         **dict.fromkeys(("profile", "method", "url", "before", "after", "reason", "rule"), STRING),
@@ -36,7 +39,13 @@ _CHANGED = schemas.record(
     }
 )
 _REPLAY = schemas.record(
-    {"newly_allowed": INTEGER, "newly_denied": INTEGER, "complete": BOOLEAN, "changes": schemas.array(_CHANGED)}
+    {
+        **dict.fromkeys(("newly_allowed", "newly_denied"), INTEGER),
+        "were_allowed": {**INTEGER, "description": "Those of `newly_allowed` that were allowed at the time."},
+        "were_denied": {**INTEGER, "description": "Those of `newly_denied` that were denied at the time."},
+        "complete": BOOLEAN,
+        "changes": schemas.array(_CHANGED),
+    }
 )
 _UNUSED = schemas.record({"allow": NAMES, "deny": NAMES, "since": schemas.nullable(TIME)})
 _SINCE = {"since": FILTERS["since"]}
@@ -47,7 +56,7 @@ class Denials(View):
     def get(self, request: Request) -> Response:
         query = self.query(_LIST)
         limit = query["limit"]
-        found = inbox.groups(request.caller, query.get("profile", ""), cursor_of(query), limit + 1)
+        found = inbox.groups(request.caller, query.get("profile", ""), cursor_of(query), limit + 1, query.get("q", ""))
         return cut_page(request, found, limit, asdict, "last_event")
 
 
@@ -60,14 +69,17 @@ class OneDenial(View):
 class Allow(View):
     @describe("Add a rule that allows a group of denials", body=_RULE, reply=_ADDED)
     def post(self, request: Request, id: int) -> Response:
-        """The suggestion widens as more is denied, so send the rule that you were shown. Agents are refused."""
-        return _added(inbox.allow(request.caller, id, self.body(_RULE).get("rule", "")), "allow")
+        """The suggestion widens as more is denied, so send the rule that you were shown. Agents are refused.
+
+        A rule for another scheme, host or port is refused. `cleared` counts the groups that the rule dealt with.
+        """
+        return _added(inbox.allow(request.caller, id, self.body(_RULE).get("rule", "")))
 
 
 class Mute(View):
     @describe("Keep denying a destination, but out of the inbox", body=_RULE, reply=_ADDED)
     def post(self, request: Request, id: int) -> Response:
-        return _added(inbox.mute(request.caller, id, self.body(_RULE).get("rule", "")), "mute")
+        return _added(inbox.mute(request.caller, id, self.body(_RULE).get("rule", "")))
 
 
 class Dismiss(View):
@@ -77,10 +89,11 @@ class Dismiss(View):
         return Response(status=204)
 
 
-def _added(change: Change, field: str) -> Response:
-    had = set(change.before[field])
-    added = [rule for rule in change.after[field] if rule not in had]
-    return Response({"profile": change.subject.partition(":")[2], "added": added})
+def _added(outcome: inbox.Outcome) -> Response:
+    added = [outcome.rule] if outcome.is_new else []
+    return Response(
+        {"profile": outcome.profile, "added": added, "cleared": outcome.cleared, "warnings": outcome.warnings}
+    )
 
 
 class Replay(View):

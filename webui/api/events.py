@@ -9,7 +9,7 @@ from django.http import HttpResponse, HttpResponseBase
 from django.urls import path
 
 from appliance import schemas
-from appliance.access import trail
+from appliance.access import lookup, trail
 from appliance.audit import export, form, search
 from appliance.audit.search import Filters, Page
 from appliance.errors import Invalid
@@ -21,13 +21,13 @@ def _text(description: str, **more: Any) -> schemas.Schema:
     return {"type": "string", "description": description, **more}
 
 
-_TIME = "An age such as `2h`, a date, or an ISO 8601 time; UTC unless it says otherwise."
+_TIME = "An age such as `2h`, `today`, `yesterday`, a date, or an ISO 8601 time; UTC unless it says otherwise."
 FILTERS = {
     "since": _text(_TIME),
     "until": _text(f"{_TIME} A date takes in the whole of that day."),
     "agent": _text("The agent or user who acted."),
-    "task": _text("A task's id."),
-    "sandbox": _text("A sandbox's id."),
+    "task": _text("A task's id, or its start."),
+    "sandbox": _text("A sandbox's id, or its start."),
     "host": _text("The host that a request went to."),
     "secret": _text("The name of a secret that was sent."),
     "verdict": _text("`allowed` or `denied`."),
@@ -81,8 +81,21 @@ _REACHED = schemas.record(
         ),
         **dict.fromkeys(("count", "last_event"), INTEGER),
         "secrets": NAMES,
+        "earlier_agent": {**BOOLEAN, "description": "The agent was deleted, and another has its name."},
     }
 )
+
+
+def _noted_page(item: schemas.Schema) -> schemas.Schema:
+    page = page_of(item)
+    notes = {**NAMES, "description": "Present if a filter names what does not exist, or what was deleted."}
+    return {**page, "properties": {**page["properties"], "notes": notes}}
+
+
+def _noted(response: Response, notes: list[str]) -> Response:
+    if notes:
+        response.data["notes"] = notes
+    return response
 
 
 def cursor_of(query: dict[str, Any]) -> int | None:
@@ -94,19 +107,20 @@ def cursor_of(query: dict[str, Any]) -> int | None:
 
 
 class Events(View):
-    @describe("Search the audit trail", query=_LIST, reply=page_of(EVENT))
+    @describe("Search the audit trail", query=_LIST, reply=_noted_page(EVENT))
     def get(self, request: Request) -> Response:
         """The newest first. With `after` the oldest come first, and `wait` holds the reply until there is one."""
         query = self.query(_LIST)
-        filters, limit, cursor = Filters.parse(query), query["limit"], cursor_of(query)
+        filters, notes = lookup.resolve(request.caller, Filters.parse(query))
+        limit, cursor = query["limit"], cursor_of(query)
         if "after" in query:
             wait = min(query["wait"], 60)
             with slot(request.caller) if wait else nullcontext():
                 found, _ = trail.wait_for_events(request.caller, filters, query["after"], limit + 1, wait)
         else:
-            found = trail.events(request.caller, filters, Page(before=cursor, limit=limit + 1))
+            found = trail.each_event(request.caller, filters, Page(before=cursor, limit=limit + 1))
         marker = "after" if "after" in query else "cursor"
-        return cut_page(request, found, limit, lambda event: event.document, "id", marker)
+        return _noted(cut_page(request, found, limit, lambda event: event.document, "id", marker), notes)
 
 
 class OneEvent(View):
@@ -120,7 +134,8 @@ class Export(View):
     def get(self, request: Request) -> HttpResponseBase:
         """Oldest first. JSON Lines with no filter also carries the signatures, and verifies on any machine."""
         query = self.query(_EXPORT)
-        pieces = trail.export_events(request.caller, Filters.parse(query), query["format"])
+        filters, _ = lookup.resolve(request.caller, Filters.parse(query))
+        pieces = trail.export_events(request.caller, filters, query["format"])
         name = f"fumehood-audit-{datetime.now(UTC):%Y%m%dT%H%M%SZ}.{query['format']}"
         disposition = f'attachment; filename="{name}"'
         return stream(request.caller, pieces, export.FORMATS[query["format"]], Content_Disposition=disposition)
@@ -146,15 +161,16 @@ class Key(View):
 
 
 class Reach(View):
-    @describe("What was reached, with which secret and under which rule", query=_REACH, reply=page_of(_REACHED))
+    @describe("What was reached, with which secret and under which rule", query=_REACH, reply=_noted_page(_REACHED))
     def get(self, request: Request) -> Response:
-        """One line for each agent, destination and outcome, the latest first."""
+        """One line for each agent, destination and outcome, the latest first. A name means its latest holder."""
         query = self.query(_REACH)
-        filters, limit = Filters.parse(query), query["limit"]
+        filters, notes = lookup.resolve(request.caller, Filters.parse(query))
+        limit = query["limit"]
         found = trail.reached(
             request.caller, filters.agent, filters.secret, filters.verdict, limit + 1, cursor_of(query)
         )
-        return cut_page(request, found, limit, asdict, "last_event")
+        return _noted(cut_page(request, found, limit, asdict, "last_event"), notes)
 
 
 urlpatterns = [

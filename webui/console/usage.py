@@ -6,7 +6,8 @@ from django.db.models import Count
 
 from appliance.access import trail
 from appliance.access.callers import Caller
-from appliance.access.models import Role
+from appliance.access.models import Configured, Role
+from appliance.audit import namesakes, tallies
 from appliance.audit.models import Event
 from webui.console import navigation, paging
 from webui.console.pages import Request
@@ -27,6 +28,12 @@ def reached(request: Request, **whose: str) -> paging.Page | None:
         return None
     found = trail.reached(request.caller, limit=REACHED + 1, before=paging.cursor(request), **whose)
     return paging.by_cursor(request, found, lambda line: line.last_event, REACHED)
+
+
+def since(kind: str, item: Configured) -> str:
+    """For links to the trail: when the item was made, if an earlier one had its name."""
+    tallies.try_to_catch_up()
+    return item.created_at.isoformat() if namesakes.start(kind, item.name) else ""
 
 
 def history(caller: Caller, subject: str) -> list[Event] | None:

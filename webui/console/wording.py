@@ -20,6 +20,9 @@ REASONS = {
     "not_allowed": "No rule allows it",
     "forbidden_address": "Forbidden address",
     "limit": "Over a limit",
+    "unavailable": "The appliance could not decide or record it",
+    "narrowed": "The sandbox's own network options exclude it",
+    "untrusted_ca": "The client does not trust the appliance's CA",
 }
 _TITLES = {
     "signin.ok": "Signed in",
@@ -28,7 +31,13 @@ _TITLES = {
     "access.refused": "Refused",
     "egress.result": "Reply",
     "secret.set": "Value set",
+    "audit.quota_exceeded": "Audit quota exceeded",
+    "drain.set": "Draining",
+    "sandbox.outdated": "Guest agent outdated",
+    "task.stopped": "Stop ordered",
+    "sandbox.stopped": "Stop ordered",
 }
+_ENDINGS = ("task.ended", "sandbox.ended")
 
 
 def size(count: float) -> str:
@@ -76,7 +85,11 @@ def title(event: Event) -> str:
         return str(event.detail.get("action", "changed")).capitalize()
     if event.kind == "secret.set" and event.detail.get("action") == "rotated":
         return "Value rotated"
-    return _TITLES.get(event.kind) or re.sub("[._]", " ", event.kind).capitalize()
+    if event.kind in _ENDINGS and (state := event.detail.get("state")):
+        ending = "ended in an error" if state == "error" else str(state).replace("_", " ")
+        return f"{event.kind.partition('.')[0].capitalize()} {ending}"
+    words = _TITLES.get(event.kind) or re.sub("[._]", " ", event.kind).capitalize()
+    return f"{words} again" if event.kind in ("agent.suspended", "lockdown.set") and "first" in event.detail else words
 
 
 def gist(event: Event) -> str:
@@ -88,7 +101,9 @@ def gist(event: Event) -> str:
     if event.kind == "egress.result":
         return result(event)
     words = [command(detail["command"], 200)] if isinstance(detail.get("command"), list) else []
-    if detail.get("state"):
+    if event.kind in _ENDINGS:
+        detail = {**detail, "why": _why_ended(detail)}
+    elif detail.get("state"):
         words.append(str(detail["state"]).replace("_", " "))
     if detail.get("runtime"):
         words.append(f"on {runtime(str(detail['runtime']))}")
@@ -96,8 +111,20 @@ def gist(event: Event) -> str:
         words.append(f"by {detail['with']}")
     if detail.get("exit_code") is not None:
         words.append(f"exit code {detail['exit_code']}")
+    if detail.get("out_of_memory"):
+        words.append("out of memory")
     words += [str(detail[name]) for name in ("file", "destination", "format", "label", "why") if detail.get(name)]
     return printable(" · ".join([*words, event.rule] if event.rule else words).replace("\n", " ")[:300])
+
+
+def _why_ended(detail: dict[str, Any]) -> str:
+    """Who ended the work and why, without the state, which the title has."""
+    why, by = str(detail.get("why") or ""), detail.get("by")
+    if why.startswith(f"{detail.get('state')} by "):  # As release 0.1.0 recorded it.
+        return why.partition(" ")[2]
+    if by and detail.get("state") != "stopped":  # The cause of a stop names who ordered it.
+        return f"by {by}: {why}" if why else f"by {by}"
+    return why
 
 
 def result(event: Event) -> str:

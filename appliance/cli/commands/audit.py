@@ -18,6 +18,7 @@ from appliance.cli.printing import print_table, say, say_json, when
 from appliance.cli.remote import connect
 from appliance.cli.trail import describe
 from appliance.errors import Invalid, Unavailable
+from appliance.logs import printable
 
 if TYPE_CHECKING:
     from appliance.cli.client import Client
@@ -25,18 +26,21 @@ if TYPE_CHECKING:
 _SHOWN = 100
 _PAGE = 1000
 _FILTERS = ("task", "sandbox", "agent", "host", "secret", "since", "until", "verdict", "kind", "severity", "profile")
+_NAMES = ("task", "sandbox", "agent", "secret", "kind", "profile", "subject")
 
 
 def _option(help: str, metavar: str = "NAME") -> Any:
     return typer.Option(help=help, metavar=metavar, show_default=False)
 
 
-Task = Annotated[str | None, _option("Only this task's events.", "ID")]
-Sandbox = Annotated[str | None, _option("Only this sandbox's events.", "ID")]
+Task = Annotated[str | None, _option("Only this task's events. The start of its id will do.", "ID")]
+Sandbox = Annotated[str | None, _option("Only this sandbox's events. The start of its id will do.", "ID")]
 Agent = Annotated[str | None, _option("Only what this agent or user did.")]
 Host = Annotated[str | None, _option("Only requests to this host.")]
 Secret = Annotated[str | None, _option("Only requests that carried this secret.")]
-Since = Annotated[str | None, _option("From this time: 2h, a date, or ISO 8601 (UTC unless it has a zone).", "TIME")]
+Since = Annotated[
+    str | None, _option("From this time: 2h, today, a date, or ISO 8601 (UTC unless it has a zone).", "TIME")
+]
 Until = Annotated[str | None, _option("Before this time, or to the end of this date.", "TIME")]
 Verdict = Annotated[str | None, _option("allowed or denied.", "WORD")]
 Denied = Annotated[bool, typer.Option("--denied", help="Only denied requests.")]
@@ -56,6 +60,14 @@ def _filters(context: typer.Context) -> dict[str, str]:
     if empty := [name for name, value in filters.items() if not value.strip()]:
         raise Invalid(f"--{empty[0]} is empty")  # An unset shell variable must not widen a search to everything.
     return filters
+
+
+def _tell_notes(client: "Client", filters: dict[str, str]) -> None:
+    """Say what the appliance knows of the names in the filters, such as that one does not exist."""
+    names = {name: filters[name] for name in _NAMES if name in filters}
+    # No event has an id below 1, so this searches for nothing.
+    for note in client.get("events/", **names, cursor=1).get("notes", []) if names else []:
+        typer.echo(f"fumehood: {printable(note)}", err=True)
 
 
 def search(
@@ -84,6 +96,7 @@ def search(
     if context.invoked_subcommand:
         return
     client, filters = connect(), _filters(context)
+    _tell_notes(client, filters)
     everything = limit == 0 or (limit is None and bool(task or sandbox or since or (as_json and not follow)))
     if everything:
         events = client.pages("events/", **filters, after=0, limit=_PAGE)
@@ -152,7 +165,9 @@ def export(
 ) -> None:
     """Write events as JSON Lines or CSV. JSON Lines with no filter can be verified on any machine."""
     format = format.lower() if format else "csv" if output and output.suffix.lower() == ".csv" else "jsonl"
-    with connect().stream("GET", "events/export/", params={**_filters(context), "format": format}) as response:
+    client, filters = connect(), _filters(context)
+    _tell_notes(client, filters)
+    with client.stream("GET", "events/export/", params={**filters, "format": format}) as response:
         if output is None or (output.exists() and not output.is_file()):
             with open(output or sys.stdout.fileno(), "wb", closefd=bool(output)) as file:
                 file.writelines(response.iter_bytes())
@@ -174,7 +189,10 @@ def verify(
     through: Annotated[int, typer.Option(help="Fail if the file ends before this event.", metavar="ID")] = 0,
     as_json: options.Json = False,
 ) -> None:
-    """Check that no event was changed, removed or moved. Exits with 1, naming the first bad event, if one was."""
+    """Check that no event was changed, removed or moved. Exits with 1, naming the first bad event, if one was.
+
+    An export that is filtered, or is CSV, has no signatures: that is said, and the exit code is 1 too.
+    """
     if file:
         report = _verify_file(file, key.read_bytes() if key else _key_of_the_appliance(), through)
     elif key or through:
@@ -220,12 +238,16 @@ def reach(
     as_json: options.Json = False,
 ) -> None:
     """Sum up what was reached, with which secret, and under which profile and rule."""
-    lines = connect().pages("events/reach/", **_filters(context), limit=_PAGE)
+    client, filters = connect(), _filters(context)
+    _tell_notes(client, filters)
+    lines = client.pages("events/reach/", **filters, limit=_PAGE)
     if as_json:
         for line in lines:
             say_json(line)
         return
     rows = [{**line, "secrets": ",".join(line["secrets"]), "last": when(line["last"])} for line in lines]
+    for row in rows:
+        row["agent"] += " (deleted)" if row.get("earlier_agent") else ""
     columns = ("agent", "destination", "verdict", "count", "last", "secrets", "profile", "rule")
     print_table([name.upper() for name in columns], ([row[name] for name in columns] for row in rows))
 

@@ -18,19 +18,22 @@ Rule = Annotated[str | None, typer.Option(help="This rule, instead of the sugges
 def inbox(
     context: typer.Context,
     profile: Annotated[str | None, typer.Option(help="Only this profile's denials.")] = None,
+    search: Annotated[
+        str | None, typer.Option(metavar="WORDS", help="Only those with this in the destination, profile or agents.")
+    ] = None,
     as_json: options.Json = False,
 ) -> None:
     """List denied requests by profile and destination, with the narrowest rule that would allow them."""
     if context.invoked_subcommand:
         return
-    groups = list(connect().pages("denials/", profile=profile, limit=1000))
+    groups = list(connect().pages("denials/", profile=profile, q=search, limit=1000))
     if as_json:
         for group in groups:
             say_json(group)
     elif groups:
         print_table(("ID", "PROFILE", "DESTINATION", "COUNT", "FIRST", "LAST", "AGENTS", "RULE"), map(_row, groups))
     else:
-        say("No denial is waiting.")
+        say("No denial matches." if profile or search else "No denial is waiting.")
 
 
 def _row(group: dict[str, Any]) -> list[Any]:
@@ -58,6 +61,10 @@ def mute(id: Id, rule: Rule = None) -> None:
 def _add(id: int, action: str, rule: str | None) -> None:
     reply = connect().post(f"denials/{id}/{action}/", {"rule": rule} if rule else {})
     say(f"profile {reply['profile']}: {action} {', '.join(reply['added']) or 'has that rule already'}")
+    if reply["cleared"] > 1:
+        say(f"that deals with {reply['cleared']:,} groups")
+    for warning in reply["warnings"]:
+        typer.echo(f"warning: {printable(warning)}", err=True)
 
 
 def dismiss(id: Id) -> None:
@@ -125,7 +132,12 @@ def _edited(saved: dict[str, Any], allow: list[str], deny: list[str], remove: li
 
 def _show_changes(result: dict[str, Any]) -> None:
     scope = "recorded requests" if result["complete"] else "the latest recorded requests"
-    say(f"Of {scope}, {result['newly_denied']} would now be denied and {result['newly_allowed']} allowed.")
+    denied, allowed = (
+        f"{result[f'newly_{verdict}']} that {saved} would be {verdict}"
+        + (f" ({then} {verdict} at the time)" if (then := result[f"were_{verdict}"]) else "")
+        for verdict, saved in (("denied", "the saved rules allow"), ("allowed", "they deny"))
+    )
+    say(f"Of {scope}, {denied}, and {allowed}.")
     if result["changes"]:
         rows = (
             [

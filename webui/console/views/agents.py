@@ -1,7 +1,10 @@
 """Agents: their tokens, what each can reach and did reach, and suspension."""
 
+from functools import partial
+
 from django.db.models import Max
 from django.http import HttpResponseBase
+from django.shortcuts import redirect
 from django.urls import path, reverse
 
 from appliance.access import accounts, tokens
@@ -31,15 +34,16 @@ def detail(request: Request, name: str) -> HttpResponseBase:
         runs_work=bool({"tasks.submit", "sandboxes.create"} & {*agent.role.permissions}),
         may_manage=shared.may_manage(caller, agent),
         tokens=shared.tokens_of(request, agent) if sees_configuration else None,
-        reach=explain.reach(agent.role) if sees_configuration else None,
+        reach=explain.reach(agent.role, most=20) if sees_configuration else None,
         reached=usage.reached(request, agent=name),
+        since=usage.since("account", agent),
         history=usage.history(caller, agent.subject),
     )
 
 
 @page("access.manage", methods=FORM)
 def edit(request: Request, name: str = "") -> HttpResponseBase:
-    agent = accounts.get(request.caller, Kind.AGENT, name) if name else None
+    agent = flows.edited(request, name, partial(accounts.get, request.caller, Kind.AGENT))
     form = shared.AccountForm(request, agent)
 
     def save() -> HttpResponseBase:
@@ -57,8 +61,8 @@ def suspend(request: Request, name: str) -> HttpResponseBase:
     agent, form = accounts.get(request.caller, Kind.AGENT, name), flows.Why(flows.posted(request))
 
     def action() -> HttpResponseBase:
-        accounts.suspend(request.caller, name, form.cleaned_data["why"])
-        return done(request, f"Suspended the agent {name}.", "agent", name)
+        _, notice = accounts.suspend(request.caller, name, form.cleaned_data["why"])
+        return _told(request, name, notice, f"Suspended the agent {name}.")
 
     return flows.confirm(
         request,
@@ -73,8 +77,16 @@ def suspend(request: Request, name: str) -> HttpResponseBase:
 
 @page("work.contain", methods=WRITE)
 def resume(request: Request, name: str) -> HttpResponseBase:
-    accounts.resume(request.caller, name)
-    return done(request, f"Resumed the agent {name}. Its tokens work again.", "agent", name)
+    _, notice = accounts.resume(request.caller, name)
+    return _told(request, name, notice, f"Resumed the agent {name}. Its tokens work again.")
+
+
+def _told(request: Request, name: str, notice: str, success: str) -> HttpResponseBase:
+    """A `notice` says that somebody else was first."""
+    if not notice:
+        return done(request, success, "agent", name)
+    flows.warn(request, [notice])
+    return redirect("console:agent", name)
 
 
 @page("access.manage", methods=FORM)

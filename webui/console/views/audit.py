@@ -9,9 +9,10 @@ from django.shortcuts import redirect
 from django.urls import path
 from django.utils import timezone
 
-from appliance.access import trail
+from appliance.access import lookup, trail
 from appliance.audit import export, search
 from appliance.audit.form import SEVERITIES
+from appliance.audit.models import Event
 from appliance.audit.search import Filters, Page
 from appliance.sandboxes.models import Sandbox
 from webui import downloads
@@ -28,7 +29,7 @@ class Search(forms.Form):
     verdict = forms.choice("Verdict", required=False)
     kind = forms.text("Kind")
     kind.widget.attrs["list"] = "kinds"
-    since = forms.text("Since", example="2h, 7d or a date")
+    since = forms.text("Since", example="2h, today or a date")
     until = forms.text("Until", example="2026-03-01T14:00Z")
     task = forms.text("Task", code=True)
     sandbox = forms.text("Sandbox", code=True)
@@ -43,10 +44,16 @@ def index(request: Request) -> HttpResponseBase:
     form.offer("verdict", {word: word.capitalize() for word in search.VERDICTS}, "Any")
     form.offer("severity", {word: word.capitalize() for word in SEVERITIES}, "Any")
     window = Page(before=paging.cursor(request), limit=paging.SIZE + 1)
-    found = form.attempt(lambda: trail.events(caller, Filters.parse(form.cleaned_data), window)) or []
+
+    def find() -> tuple[list[Event], list[str]]:
+        filters, notes = lookup.resolve(caller, Filters.parse(form.cleaned_data))
+        return trail.events(caller, filters, window), notes
+
+    found, notes = form.attempt(find) or ([], [])
     chosen = {name: value for name in search.NAMES if (value := request.GET.get(name))}
     context = {
         "page": paging.by_cursor(request, found, lambda event: event.id),
+        "notes": notes,
         "filters": urlencode(chosen),
         "more_open": any(name in chosen for name in _RARER),
         "following": request.GET.get("follow") == "1" and window.before is None and not form.errors,
@@ -85,7 +92,8 @@ def _text(value: object, indent: int | None = None) -> str:
 @page("audit.view")
 def download(request: Request) -> HttpResponseBase:
     format = request.GET.get("format", "jsonl")
-    pieces = trail.export_events(request.caller, Filters.parse(request.GET), format)
+    filters, _ = lookup.resolve(request.caller, Filters.parse(request.GET))
+    pieces = trail.export_events(request.caller, filters, format)
     response = downloads.of_pieces(request.caller, pieces, f"fumehood-audit-{timezone.now():%Y%m%dT%H%M%SZ}.{format}")
     response["Content-Type"] = export.FORMATS[format]
     return response

@@ -6,7 +6,7 @@ from django.urls import path, reverse
 from appliance.access import references
 from appliance.egress import inbox
 from appliance.egress.models import BUILT_IN_PROFILES
-from webui.console import flows, forms, paging
+from webui.console import flows, forms, paging, wording
 from webui.console.navigation import NEEDS
 from webui.console.pages import FORM, WRITE, Request, done, page, show
 
@@ -17,10 +17,10 @@ class RuleForm(forms.Form):
 
 @page(*NEEDS["denials"])
 def index(request: Request) -> HttpResponseBase:
-    profile = request.GET.get("profile", "").strip()
-    found = inbox.groups(request.caller, profile, paging.cursor(request), paging.SIZE + 1)
+    wanted = (request.GET.get("q") or request.GET.get("profile", "")).strip()
+    found = inbox.groups(request.caller, before=paging.cursor(request), limit=paging.SIZE + 1, search=wanted)
     listed = paging.by_cursor(request, found, lambda group: group.last_event)
-    return show(request, "denials", page=listed, profile=profile, built_in=BUILT_IN_PROFILES)
+    return show(request, "denials", page=listed, wanted=wanted, built_in=BUILT_IN_PROFILES)
 
 
 @page("profiles.manage", methods=FORM)
@@ -30,8 +30,7 @@ def allow(request: Request, id: int) -> HttpResponseBase:
     form.fields["rule"].help_text = "The narrowest rule that covers these requests. Change it as you see fit."
 
     def action() -> HttpResponseBase:
-        inbox.allow(request.caller, id, form.cleaned_data["rule"])
-        return done(request, f"The profile {group.profile} now allows {form.cleaned_data['rule']}", "denials")
+        return _told(request, inbox.allow(request.caller, id, form.cleaned_data["rule"]), "allows")
 
     users = ", ".join(references.users_of("profile", group.profile, 8))
     effects = [
@@ -48,14 +47,20 @@ def mute(request: Request, id: int) -> HttpResponseBase:
     form = RuleForm(flows.posted(request), initial={"rule": group.mute_rule})
 
     def action() -> HttpResponseBase:
-        inbox.mute(request.caller, id, form.cleaned_data["rule"])
-        return done(request, f"The profile {group.profile} now mutes {form.cleaned_data['rule']}", "denials")
+        return _told(request, inbox.mute(request.caller, id, form.cleaned_data["rule"]), "mutes")
 
     effects = [
         "These requests are still denied and recorded.",
         f"They no longer show here, or count towards stopping work under the profile {group.profile}.",
     ]
     return flows.ask(request, action, f"Mute {group.destination}?", "Mute", reverse("console:denials"), effects, form)
+
+
+def _told(request: Request, outcome: inbox.Outcome, verb: str) -> HttpResponseBase:
+    also = f" ({wording.counted(outcome.cleared, 'row')} dealt with)" if outcome.cleared > 1 else ""
+    response = done(request, f"The profile {outcome.profile} now {verb} {outcome.rule}{also}", "denials")
+    flows.warn(request, outcome.warnings)
+    return response
 
 
 @page("profiles.manage", methods=WRITE)

@@ -2,6 +2,7 @@
 
 import hashlib
 import json
+from functools import partial
 from typing import Any
 
 from django import forms as django_forms
@@ -81,6 +82,8 @@ def detail(request: Request, name: str) -> HttpResponseBase:
         roles=usage.roles_with("profile", name),
         others=[user for user in references.users_of("profile", name, 30) if not user.startswith("role ")],
         history=usage.history(caller, profile.subject),
+        since=usage.since("profile", profile),
+        warnings=profiles.warnings(profile),
         trial=Trial(),
     )
 
@@ -92,7 +95,7 @@ def _sees_traffic(caller: Caller) -> bool:
 @page(*NEEDS["profiles"], methods=WRITE)
 def test(request: Request, name: str = "") -> HttpResponseBase:
     """Sent from the editor, it carries that form too, and the rules as they are typed are tried."""
-    saved = profiles.get(request.caller, name) if name else None
+    saved = flows.edited(request, name, partial(profiles.get, request.caller))
     trial, editor = Trial(request.POST), ProfileForm(request, saved)
     editor.fields.pop("name", None)
     label = name or "(new)"
@@ -112,7 +115,7 @@ def test(request: Request, name: str = "") -> HttpResponseBase:
 
 @page("profiles.manage", methods=FORM)
 def edit(request: Request, name: str = "") -> HttpResponseBase:
-    profile = profiles.get(request.caller, name) if name else None
+    profile = flows.edited(request, name, partial(profiles.get, request.caller))
     if profile and profile.built_in:
         raise Conflict(f'profile "{name}" is built in and cannot be changed; make a profile that includes it')
     form = ProfileForm(request, profile)
@@ -121,16 +124,18 @@ def edit(request: Request, name: str = "") -> HttpResponseBase:
     def save() -> HttpResponseBase | None:
         saved_name, document, version = form.arguments()
         if profile:
-            after = profiles.draft(name, document).document
+            draft = profiles.draft(name, document)
+            after = draft.document
             mark = hashlib.sha256(json.dumps([after, profile.version], sort_keys=True).encode()).hexdigest()
             is_reviewed = form.cleaned_data["reviewed"] == mark and "review" not in request.POST
             if version == profile.version and after != profile.document and not is_reviewed:
                 review["replay"] = replay.replay(request.caller, name, document)
                 review["differences"] = differences.between(profile.document, after)
+                review["warnings"] = profiles.warnings(draft)
                 form.data["reviewed"] = mark  # type: ignore[index]
                 return None
         change = profiles.save(request.caller, saved_name, document, version)
-        return done(request, flows.outcome(change), "profile", saved_name)
+        return done(request, flows.outcome(change), "profile", saved_name)  # That page shows its warnings.
 
     return flows.fill(request, form, save, "profile_form", profile=profile, review=review, trial=Trial())
 
