@@ -42,7 +42,7 @@ def test_a_link_to_a_file_that_was_not_saved_comes_back_as_a_copy(tmp_path, targ
     assert "saved as a copy" in said and (tmp_path / "mine").read_text() == "the caller's own"
 
 
-@pytest.mark.parametrize("target", ["/etc", "..", "here/..", "theirs", "theirs/x"])
+@pytest.mark.parametrize("target", ["/etc", "..", "here/..", "here/../saved", "theirs", "theirs/x"])
 def test_any_other_link_that_leaves_is_left_out(tmp_path, target):
     (folder := tmp_path / "saved").mkdir()
     (folder / "theirs").symlink_to(tmp_path)

@@ -108,8 +108,10 @@ class Guest:
         configuration files that `export_root` leaves out. An argument left at None keeps its earlier value, but
         for `stand_in_range`, the addresses that names resolve to, where None is the agent's default.
         """
+        newer: dict[str, Any] = {}
         if stand_in_range:
             self.require(Ability.STAND_IN_RANGE)
+            newer["stand_in_range"] = stand_in_range
         self._call(
             "prepare",
             os.urandom(64),
@@ -120,7 +122,7 @@ class Guest:
             files=None if files is None else dict(files),
             user=user,
             cwd=cwd,
-            **({"stand_in_range": stand_in_range} if stand_in_range else {}),
+            **newer,
         )
 
     def export_root(self, limit: int) -> Download:
@@ -293,11 +295,12 @@ class Guest:
         The keys are names for them: the path relative to `cwd` or, outside it, to the root. They are chosen by the
         guest, and hold no empty, `.` or `..` segment. With `links`, symbolic links that lead to no file are among them.
         """
-        if links:
-            self.require(Ability.LINKS)
         most = min(most, MAX_ENTRIES)
         asked: dict[str, Any] = {"patterns": list(patterns), "cwd": cwd, "user": user, "most": most}
-        fields, _ = self._call("glob", longest=MAX_DOCUMENT, **asked, **({"links": True} if links else {}))
+        if links:
+            self.require(Ability.LINKS)
+            asked["links"] = True
+        fields, _ = self._call("glob", longest=MAX_DOCUMENT, **asked)
         base = fields.path("base").rstrip("/") + "/"
         named: dict[str, Entry] = {}
         for entry in fields.each("entries", Entry.parse, most):
