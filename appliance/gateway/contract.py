@@ -35,6 +35,7 @@ class Grant:
     narrowing: Narrowing | None = None
     secrets: Sequence[Secret] = ()
     stop_after_denials: int | None = None  # the sandbox is stopped at this many distinct denied destinations
+    denied: frozenset[tuple[str, int]] = field(default=frozenset(), compare=False)  # those before this VM was granted
 
 
 @dataclass(frozen=True)
@@ -67,6 +68,9 @@ class Sink(Protocol):
 
     def commit(self, events: list[Event]) -> list[int]:
         """Stores all of the events durably, or none and raises. Returns their ids, in order."""
+
+    def count(self, denied: list[tuple[str, str, int]]) -> None:
+        """Stores each sandbox, host and port for `Grant.denied`. Tried again with the next events if it raises."""
 
     def trip(self, sandbox: str, why: str) -> None:
         """Stops a sandbox that set off its tripwire; it is already cut off. Retried if it raises."""

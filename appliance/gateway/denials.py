@@ -25,10 +25,13 @@ class Denials:
         self._allowance = Allowance(limits.denial_burst, limits.denials_per_second)
         self._folds: dict[tuple[Any, ...], Event] = {}
 
-    def count(self, request: Request, decision: Decision) -> None:
+    def count(self, sandbox: str, request: Request, decision: Decision) -> None:
         """Counts the destination towards the tripwire."""
-        if not (decision.muted or decision.reason in _NOT_ITS_DOING or len(self.destinations) >= _MAX_DESTINATIONS):
+        if decision.muted or decision.reason in _NOT_ITS_DOING or len(self.destinations) >= _MAX_DESTINATIONS:
+            return
+        if (request.host, request.port) not in self.destinations:
             self.destinations.add((request.host, request.port))
+            self._journal.count(sandbox, request.host, request.port)
 
     def record(self, event: Event, wait: bool) -> asyncio.Future[int] | None:
         """With `wait`, the coming id of the event, unless it was folded."""

@@ -5,6 +5,7 @@ import contextlib
 import logging
 import queue
 import threading
+from collections import deque
 from collections.abc import Callable, Iterator
 from time import monotonic
 
@@ -41,6 +42,7 @@ class Journal:
         self._loop = asyncio.get_running_loop()
         self._entries: list[_Entry] = []
         self._trips: dict[str, str] = {}
+        self._counted: deque[tuple[str, str, int]] = deque()  # The loop appends, and the thread takes.
         self._busy = False
         self._waiting = self._being_served = self._expected = 0
         self._gathering: asyncio.Handle | None = None
@@ -71,6 +73,10 @@ class Journal:
         self._add(event, None, None)
         if not self._timer:
             self._later(_LINGER)
+
+    def count(self, sandbox: str, host: str, port: int) -> None:
+        """Stores a destination for the sandbox's tripwire, ahead of the event of its denial."""
+        self._counted.append((sandbox, host, port))
 
     def trip(self, sandbox: str, why: str) -> None:
         """Reports a tripwire, after the events that set it off."""
@@ -124,6 +130,8 @@ class Journal:
     def _work(self) -> None:
         while group := self._groups.get():
             entries, trips = group
+            if self._counted:
+                self._store_counts()
             ids = self._commit(entries)
             for sandbox, why in list(trips.items()):
                 try:
@@ -133,6 +141,15 @@ class Journal:
                     log.error("sandbox %s is cut off but cannot be stopped yet: %s", sandbox, error)
             with contextlib.suppress(RuntimeError):  # The gateway has stopped.
                 self._loop.call_soon_threadsafe(self._settle, entries, ids, trips)
+
+    def _store_counts(self) -> None:
+        counted = [self._counted.popleft() for _ in range(len(self._counted))]
+        try:
+            self._sink.count(counted)
+        except Exception as error:
+            self._counted.extend(counted)
+            if not self.broken:
+                log.error("the tripwires' counts cannot be stored yet: %s", error)
 
     def _commit(self, entries: list[_Entry]) -> list[int]:
         """Returns the ids of the entries that were stored, which are fewer than all if a commit failed."""

@@ -44,7 +44,7 @@ class Commons:
     denied_before: dict[str, set[tuple[str, int]]] = field(default_factory=dict)  # by sandbox
 
     def remember_denials(self, tenant: "Tenant") -> None:
-        """A paused sandbox comes back as another VM, and its tripwire must go on counting."""
+        """A paused sandbox comes back as another VM, perhaps before its latest denials have been stored."""
         if tenant.denials.destinations and not tenant.grant.task:
             self.denied_before[tenant.grant.sandbox] = tenant.denials.destinations
             if len(self.denied_before) > _REMEMBERED:
@@ -61,8 +61,9 @@ class Tenant:
         self.resolver = Resolver(commons.lookup, commons.limits)
         self.pool = Pool(commons.dial, self.turns, commons.limits)
         self.denials = Denials(commons.journal, commons.limits)
-        self.denials.destinations = commons.denied_before.pop(grant.sandbox, set())
+        self.denials.destinations = commons.denied_before.pop(grant.sandbox, set()) | grant.denied
         self.tripped = False
+        self._check_tripwire(None)  # The gateway may have stopped between the last denial and the sandbox's end.
 
     @property
     def over_quota(self) -> bool:
@@ -112,13 +113,16 @@ class Tenant:
             connection.cut(Failure("closed", why))
 
     def _count(self, request: Request, decision: Decision, by: "Connection | None") -> None:
+        if self.grant.stop_after_denials and not self.tripped:
+            self.denials.count(self.grant.sandbox, request, decision)
+            self._check_tripwire(by)
+
+    def _check_tripwire(self, by: "Connection | None") -> None:
         most = self.grant.stop_after_denials
-        if not most or self.tripped:
-            return
-        self.denials.count(request, decision)
-        if len(self.denials.destinations) >= most:
+        if most and len(self.denials.destinations) >= most:
             self.tripped = True
             self.denials.flush()
-            why = f'{most} distinct destinations were denied (stop_after_denials of "{self.grant.profile_name}")'
+            denied = "a destination was" if most == 1 else f"{most} distinct destinations were"
+            why = f'{denied} denied (stop_after_denials of "{self.grant.profile_name}")'
             self.commons.journal.trip(self.grant.sandbox, why)
             self.review(spare=by)

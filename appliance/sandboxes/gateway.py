@@ -14,7 +14,7 @@ from appliance.gateway.contract import Event, Grant, Secret, Snapshot
 from appliance.gateway.keys import Keys
 from appliance.gateway.server import Gateway
 from appliance.policy import parse_narrowing
-from appliance.sandboxes import host, transitions, work
+from appliance.sandboxes import host, transitions, tripwire, work
 from appliance.sandboxes.models import Sandbox
 from appliance.sandboxes.states import State
 from appliance.store import bells, generation
@@ -23,9 +23,14 @@ from appliance.store.transactions import snapshot, write_lock
 log = logging.getLogger(__name__)
 
 CHECKPOINT_SECONDS = 2
+PRUNE_SECONDS = 600
 
 
 class Source:
+    def __init__(self) -> None:
+        # By VM. The gateway goes on counting by itself, so each VM's destinations are read once.
+        self._denied: dict[str, frozenset[tuple[str, int]]] = {}
+
     def generation(self) -> int:
         return generation.of_egress()
 
@@ -35,7 +40,11 @@ class Source:
         current = generation.of_egress()
         running = Sandbox.objects.filter(state=State.RUNNING, ending="").select_related("owner__role")
         profiles: dict[str, grants.Effective] = {}
-        granted = [_grant(one, profiles) for one in running.defer("env", "labels", "command", "image_config")]
+        granted = [
+            _grant(one, profiles, self._denied.get(one.vm_id))
+            for one in running.defer("env", "labels", "command", "image_config")
+        ]
+        self._denied = {grant.vm_id: grant.denied for grant in granted if grant}
         return Snapshot(
             generation=current,
             lockdown=bool(grants.lockdown()),
@@ -52,7 +61,9 @@ class Source:
         return host.launcher().egress(vm_id)
 
 
-def _grant(sandbox: Sandbox, profiles: dict[str, grants.Effective]) -> Grant | None:
+def _grant(
+    sandbox: Sandbox, profiles: dict[str, grants.Effective], denied: frozenset[tuple[str, int]] | None
+) -> Grant | None:
     # The worker stops such work too, but egress must not wait for a worker that may be down.
     if work.why_not(sandbox.owner, sandbox):
         return None
@@ -78,6 +89,7 @@ def _grant(sandbox: Sandbox, profiles: dict[str, grants.Effective]) -> Grant | N
             for one in grants.secrets(profile, sandbox.secrets)
         ],
         stop_after_denials=profile.stop_after_denials,
+        denied=tripwire.destinations(sandbox.id) if denied is None else denied,
     )
 
 
@@ -85,6 +97,9 @@ class Sink:
     def commit(self, events: list[Event]) -> list[int]:
         with write_lock(urgent=True):
             return chain.append(events)
+
+    def count(self, denied: list[tuple[str, str, int]]) -> None:
+        tripwire.store(denied)
 
     def trip(self, sandbox: str, why: str) -> None:
         with write_lock(urgent=True):  # Every sandbox's next commit waits behind this one.
@@ -97,12 +112,21 @@ def main() -> None:
     stopping = threading.Event()
     signing = threading.Thread(target=_sign, args=(Signer(settings.LAYOUT, keys.checkpoint), stopping), daemon=True)
     signing.start()
+    threading.Thread(target=_prune, args=(stopping,), daemon=True).start()
     bells.subscribe("generation", gateway.wake)
     bells.listen("gateway")
     gateway.run()
     stopping.set()
     bells.ring("checkpoint", "gateway")
     signing.join(5)
+
+
+def _prune(stopping: threading.Event) -> None:
+    while not stopping.wait(PRUNE_SECONDS):
+        try:
+            tripwire.prune()
+        except Exception as error:
+            log.error("the tripwires' counts of ended sandboxes could not be deleted: %s", error)
 
 
 def _sign(signer: Signer, stopping: threading.Event) -> None:

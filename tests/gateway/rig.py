@@ -38,7 +38,7 @@ class Rig(contextlib.ExitStack):
         super().__init__()
         self.keys, self.ca, self.guest_trust = keys, ca, guest_trust
         self.snapshot = Snapshot(0, trusted_cas=[ca.pem])
-        self.events, self.commits, self.trips = [], 0, []
+        self.events, self.commits, self.trips, self.counted = [], 0, [], []
         self.dns, self.lookups, self.dialled, self.sockets = {}, [], [], []
         self.routes = {}  # address -> the port on 127.0.0.1 that stands in for it
         self.before_commit = self.before_poll = self.before_trip = lambda: None
@@ -76,6 +76,10 @@ class Rig(contextlib.ExitStack):
         self.events += [{**event, "id": id} for id, event in enumerate(events, first)]
         self.commits += 1
         return list(range(first, first + len(events)))
+
+    def count(self, denied):
+        self.before_commit()
+        self.counted += denied
 
     def trip(self, sandbox, why):
         self.before_trip()

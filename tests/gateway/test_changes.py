@@ -136,6 +136,28 @@ def test_the_tripwire_goes_on_counting_after_a_pause(rig):
     until(lambda: rig.trips)
 
 
+def test_the_tripwire_goes_on_from_what_an_earlier_gateway_stored(make_rig):
+    first, second = make_rig(), make_rig()
+    guest = first.sandbox(stop_after_denials=3)
+    for host in ("a.example", "b.example", "a.example"):
+        guest.open(host).ask()
+    assert first.counted == [(guest.grant.sandbox, host, 443) for host in ("a.example", "b.example")]
+
+    guest = second.sandbox(stop_after_denials=3, denied=frozenset(entry[1:] for entry in first.counted))
+    guest.open("b.example").ask()
+    assert second.trips == []
+    guest.open("c.example").ask()
+
+    until(lambda: second.trips)
+
+
+def test_a_tripwire_that_went_off_just_before_a_restart_still_stops_the_sandbox(rig, api):
+    guest = rig.sandbox(api.url, stop_after_denials=1, denied=frozenset({("a.example", 443)}))
+
+    assert guest.get(api).denied == "limit"
+    assert "a destination was denied" in until(lambda: rig.trips)[0][1]
+
+
 def test_a_listener_is_fetched_until_it_is_there_and_again_in_a_new_epoch(rig):
     api = rig.upstream()
     guest = rig.sandbox(api.url)

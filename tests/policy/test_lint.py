@@ -57,3 +57,11 @@ def test_a_rule_can_name_any_method_in_capitals():
 def test_a_slip_is_not_taken_for_a_method(word):
     with pytest.raises(Invalid, match="is not a method"):
         parse_rule(f"{word} git.corp.example", "deny")
+
+
+@pytest.mark.parametrize("rule", ["https://me:hunter2@host.example/a", "GET me:hunter2@host.example", "me:hunter2@a"])
+def test_a_refusal_does_not_repeat_a_password(rule):
+    with pytest.raises(Invalid, match="user name or password") as refusal:
+        parse_rule(rule)
+
+    assert "hunter2" not in str(refusal.value)

@@ -1,0 +1,101 @@
+"""The gateway's source and sink, on the real database."""
+
+import threading
+
+import pytest
+from django.db import connection
+from django.test.utils import CaptureQueriesContext
+
+from appliance.audit import chain
+from appliance.egress import profiles
+from appliance.policy import decide, request_from_url
+from appliance.sandboxes import services, tripwire
+from appliance.sandboxes.gateway import Sink, Source
+from appliance.sandboxes.models import Sandbox
+from appliance.store.transactions import write_lock
+from tests.accounts import make_caller
+
+HOST = "https://git.corp.example"
+SECRET_PART = f"{HOST}/private"
+
+
+def run(caller, profile="coding"):
+    id = services.create(caller, {"profile": profile}).id
+    Sandbox.objects.filter(id=id).update(state="running", vm_id=id)
+    return id
+
+
+def allows(grant, url):
+    return decide(grant.profile, request_from_url(url)).allowed
+
+
+@pytest.mark.django_db(transaction=True)
+@pytest.mark.parametrize("upwards", [True, False])
+def test_a_deny_rule_that_moves_during_a_load_holds_throughout(agent, system, upwards):
+    def place(in_parent):
+        with write_lock():
+            profiles.save(system, "shared", {"allow": [HOST], "deny": [SECRET_PART] * (not in_parent)})
+            profiles.save(system, "coding", {"include": ["shared"], "deny": [SECRET_PART] * in_parent})
+
+    def move():
+        place(upwards)
+        connection.close()
+
+    def move_before_one_query(execute, *query):
+        if next(countdown, None) == 0:
+            (mover := threading.Thread(target=move)).start()
+            mover.join()
+        return execute(*query)
+
+    place(not upwards)
+    run(agent)
+    with CaptureQueriesContext(connection) as queries:
+        Source().load()
+
+    for position in range(len(queries)):
+        place(not upwards)
+        countdown = iter(range(position, -1, -1))
+        with connection.execute_wrapper(move_before_one_query):
+            [grant] = Source().load().grants
+
+        assert (allows(grant, HOST), allows(grant, SECRET_PART)) == (True, False)
+
+
+@pytest.mark.django_db
+def test_a_change_to_a_shared_profile_is_read_and_compiled_once_for_all_sandboxes(system, gateway_keys):
+    rules = [f"https://host{number}.example" for number in range(200)]
+    names = [f"team{number}" for number in range(8)]
+    profiles.save(system, "shared", {"allow": rules})
+    profiles.save_all(system, {name: {"include": ["shared"], "allow": [f"{name}.example"]} for name in names})
+    for name in names:
+        run(make_caller(name, {"permissions": ["sandboxes.create"], "profiles": [name], "images": ["base"]}), name)
+    profiles.save(system, "shared", {"allow": rules, "deny": [rules[0]]})
+
+    with CaptureQueriesContext(connection) as queries:
+        granted = Source().load().grants
+
+    assert [(allows(grant, rules[0]), allows(grant, rules[1])) for grant in granted] == [(False, True)] * 8
+    assert sum("egress_profile" in query["sql"] and "'shared'" in query["sql"] for query in queries) <= 1
+    assert len({id(rule) for grant in granted for rule in grant.profile.allow}) == 200 + 8
+
+
+@pytest.mark.django_db(transaction=True)
+def test_the_gateways_commits_go_ahead_of_other_writers(monkeypatch):
+    intents, append = [], chain.append
+    monkeypatch.setattr(chain, "append", lambda events: intents.append(connection.intent) or append(events))
+
+    assert Sink().commit([{"kind": "egress.request"}]) == [chain.head()]
+    assert [intent.urgent for intent in intents] == [True]
+
+
+@pytest.mark.django_db
+def test_the_tripwires_count_reaches_the_next_gateway_and_goes_with_its_sandbox(agent):
+    lasting, ending = run(agent), run(agent)
+    Sink().count([(lasting, "a.example", 443), (lasting, "a.example", 443)])
+    Sink().count([(ending, "b.example", port) for port in range(1, 1200)])
+
+    Sandbox.objects.filter(id=ending).update(state="destroyed")
+    tripwire.prune()
+
+    assert [grant.denied for grant in Source().load().grants] == [{("a.example", 443)}]
+    assert tripwire.destinations(ending) == set()
