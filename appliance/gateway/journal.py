@@ -21,7 +21,7 @@ _RETRY = 0.5
 _GATHER_EACH, _GATHER_MOST = 0.0004, 0.012
 _CROWD = 3  # so many waiting at once is load
 # A larger group takes several commits, so that each holds the database's write lock only briefly.
-MAX_COMMIT_EVENTS, MAX_COMMIT_BYTES = 256, 512 * 1024
+MAX_COMMIT_EVENTS, MAX_COMMIT_BYTES = 128, 256 * 1024
 
 # The event, its waiter, what to call if the waiter has gone, and its size.
 _Entry = tuple[Event, asyncio.Future[int] | None, Callable[[int], None] | None, int]

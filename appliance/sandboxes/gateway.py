@@ -15,7 +15,7 @@ from appliance.gateway.keys import Keys
 from appliance.gateway.server import Gateway
 from appliance.policy import parse_narrowing
 from appliance.sandboxes import host, transitions, tripwire, work
-from appliance.sandboxes.models import Sandbox
+from appliance.sandboxes.models import BULKY, Sandbox
 from appliance.sandboxes.states import State
 from appliance.store import bells, generation
 from appliance.store.transactions import snapshot, write_lock
@@ -39,11 +39,9 @@ class Source:
         """Reads one moment's configuration. A mix of two moments could allow what both of them deny."""
         current = generation.of_egress()
         running = Sandbox.objects.filter(state=State.RUNNING, ending="").select_related("owner__role")
-        profiles: dict[str, grants.Effective] = {}
-        granted = [
-            _grant(one, profiles, self._denied.get(one.vm_id))
-            for one in running.defer("env", "labels", "command", "image_config")
-        ]
+        running = running.defer(*(set(BULKY) - {"narrowing"}))
+        catalog = grants.Catalog()
+        granted = [_grant(one, catalog, self._denied.get(one.vm_id)) for one in running]
         self._denied = {grant.vm_id: grant.denied for grant in granted if grant}
         return Snapshot(
             generation=current,
@@ -61,20 +59,16 @@ class Source:
         return host.launcher().egress(vm_id)
 
 
-def _grant(
-    sandbox: Sandbox, profiles: dict[str, grants.Effective], denied: frozenset[tuple[str, int]] | None
-) -> Grant | None:
+def _grant(sandbox: Sandbox, catalog: grants.Catalog, denied: frozenset[tuple[str, int]] | None) -> Grant | None:
     # The worker stops such work too, but egress must not wait for a worker that may be down.
     if work.why_not(sandbox.owner, sandbox):
         return None
     try:
-        if sandbox.profile not in profiles:
-            profiles[sandbox.profile] = grants.profile(sandbox.profile)
+        profile = catalog.profile(sandbox.profile)
         narrowing = parse_narrowing(**sandbox.narrowing)
     except Invalid as error:
         log.error("%s has no egress: %s", sandbox, error)
         return None
-    profile = profiles[sandbox.profile]
     return Grant(
         sandbox=sandbox.id,
         task=sandbox.id if sandbox.is_task else "",

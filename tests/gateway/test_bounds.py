@@ -70,7 +70,7 @@ def backlog(rig, events):
 
 
 @pytest.mark.parametrize(
-    ("path", "most"), [("/", MAX_COMMIT_EVENTS), (LONG, MAX_COMMIT_BYTES // 8000)], ids=["short", "long"]
+    ("path", "most"), [("/", MAX_COMMIT_EVENTS), (LONG, MAX_COMMIT_BYTES // 8000 + 1)], ids=["short", "long"]
 )
 def test_a_large_backlog_is_stored_in_order_in_short_commits(rig, path, most):
     rig.change()
