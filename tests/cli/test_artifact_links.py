@@ -42,12 +42,18 @@ def test_a_link_to_a_file_that_was_not_saved_comes_back_as_a_copy(tmp_path, targ
     assert "saved as a copy" in said and (tmp_path / "mine").read_text() == "the caller's own"
 
 
-@pytest.mark.parametrize("target", ["/etc", "..", "here/..", "here/../saved", "theirs", "theirs/x"])
+@pytest.mark.parametrize("target", ["/etc", "..", "here/..", "theirs", "theirs/x"])
 def test_any_other_link_that_leaves_is_left_out(tmp_path, target):
     (folder := tmp_path / "saved").mkdir()
     (folder / "theirs").symlink_to(tmp_path)
     [said] = download(folder, link("l", target), link("here", "."))
     assert "left out" in said and not os.path.lexists(folder / "l")
+
+
+def test_a_link_that_leaves_and_comes_back_is_left_out(tmp_path):
+    """It would lead elsewhere as soon as the folder was moved."""
+    [said] = download(tmp_path, link("d/top", ".."), link("d/l", f"top/../{tmp_path.name}"))
+    assert said.startswith("d/l ") and not os.path.lexists(tmp_path / "d/l")
 
 
 NAMES = st.lists(st.sampled_from("ab"), min_size=1, max_size=3).map("/".join)
