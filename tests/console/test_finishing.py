@@ -58,6 +58,7 @@ def test_a_dialog_that_was_overtaken_says_so_and_works_the_second_time(console, 
     before = len(events("config.changed") + events("secret.set"))
     page = console.post(address, **opened | {"value": VALUE})
     assert page.status_code == 409 and "Somebody else changed this" in words(page) and VALUE not in words(page)
+    assert ("value” again" in words(page).lower()) == address.endswith(("rotate/", "edit/"))
     assert len(events("config.changed") + events("secret.set")) == before
     assert console.post(address, **sent_back(page) | {"value": VALUE}).status_code == 302
     assert len(events("config.changed") + events("secret.set")) == before + 1

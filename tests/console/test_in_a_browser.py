@@ -178,7 +178,7 @@ def test_an_operator_suspends_an_agent_while_its_task_runs(admin_at, browser, si
         operator.page.keyboard.type("it is looping\n")
         operator.sees("duty suspended it")
     admin_at.sees("Stopped", "h1")  # With no reload.
-    admin_at.sees("is suspended", "#notice")
+    admin_at.sees("was suspended by duty: it is looping", "#notice")
     eventually(lambda: not site.launcher.machines())
 
 
@@ -259,6 +259,8 @@ def test_a_site_file_is_applied_only_as_it_was_shown(admin_at, site):
     admin_at.sees("Applied the file: 1 change")
     saved = site.admin.get("profiles/shown/")
     assert (saved["allow"], saved["deny"]) == (["https://wiki.corp.example"], ["hr.corp.example"])
+    assert ["409" in complaint for complaint in admin_at.complaints] == [True, True]
+    admin_at.complaints.clear()
 
 
 def test_the_keyboard_reaches_the_page_dialogs_and_the_narrow_menu(admin_at):

@@ -166,11 +166,12 @@ class Form(forms.Form):
         return bool(self.cleaned_data.get(name)) and self.is_edited(name)
 
     def to_enter_again(self) -> list[str]:
-        """Name the fields whose content a refusal loses, and which the browser would let the person leave empty."""
+        """Name the fields whose content a refusal has lost, unless an error or the browser will ask for it anyway."""
         return [
             str(field.label)
             for field in self
-            if field.widget_type in ("password", "manyfiles") and field.data and not field.field.required
+            if field.widget_type in ("password", "manyfiles") and field.data
+            if not (field.field.required and self.errors)
         ]
 
     def attempt(self, action: Callable[[], Any]) -> Any:

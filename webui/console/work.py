@@ -23,7 +23,7 @@ _NOT_FOR = {
 
 
 class Filter(forms.Form):
-    q = forms.text("Search", example="An ID, a name, a label or a word of the command")
+    q = forms.text("Search", example="ID, name, label or command")
     q.widget.attrs["maxlength"] = work.TEXT["maxLength"]
     state = forms.choice("State", required=False)
     owner = forms.text("Owner")

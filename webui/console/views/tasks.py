@@ -29,7 +29,7 @@ class ManyFiles(django_forms.FileInput):
 class TaskForm(shared.Wish):
     command = django_forms.CharField(
         label="Command",
-        help_text="A shell in the new VM runs this. It may have several lines.",
+        help_text="It runs in a new VM, and may have several lines.",
         widget=django_forms.Textarea({**forms.CODE, "rows": 4, "placeholder": "python3 --version"}),
     )
     no_shell = forms.switch(
