@@ -90,7 +90,7 @@ class Queue(Huey):
 
     def _execute_unqueued(self, task: Task) -> None:
         try:
-            self.execute(task)
+            task.execute()  # `Huey.execute` would first ask the queue whether the task is revoked.
         finally:
             connection.close()
 

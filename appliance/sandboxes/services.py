@@ -90,7 +90,7 @@ def extend(caller: Caller, id: str, timeout: int) -> Sandbox:
     return sandbox
 
 
-@write_lock()
+@write_lock(savepoint=True)
 def expire(sandbox: Sandbox) -> None:
     """Act on the deadline, unless the owner has extended or resumed the sandbox since it was read."""
     sandbox.refresh_from_db(fields=["state", "state_since", "phase_seconds", "vm_id", "deadline"])

@@ -9,3 +9,10 @@ def base_image(request):
         request.getfixturevalue("db")
         return Image.objects.create(name="base", digest="sha256:" + "0" * 64, size=1)
     return None
+
+
+@pytest.fixture
+def worker(monkeypatch):
+    from tests.sandboxes.worker import Worker
+
+    return Worker(monkeypatch)

@@ -22,9 +22,10 @@ _held: dict[str, int] = {}  # The leases of the steps that run in this process, 
 
 def is_held(sandbox: Sandbox) -> bool:
     """Whether a step is at work on the row."""
-    if not sandbox.lease:
+    holder = sandbox.lease.partition("-")[0]
+    if not holder.isdecimal():
         return False
-    process = int(sandbox.lease.partition("-")[0])
+    process = int(holder)
     if process == os.getpid():
         return sandbox.lease in _held
     # The clock begins again when the host boots, so an expiry that is too far ahead is from an earlier boot.

@@ -85,9 +85,7 @@ class Reconciler:
             self._release_vms(active, copies)
 
     def _advance_all(self, active: list[Sandbox], copies: list[Sandbox], now: float) -> None:
-        slow: list[Sandbox] = []
-        with isolated("the count of slow steps"):
-            slow = steps.in_slow_steps()
+        slow = steps.in_slow_steps()
         first_copies = {one.snapshot_id: one for one in sorted(copies, key=lambda one: -one.number)}
         for sandbox in (*first_copies.values(), *active):
             with isolated(sandbox):
