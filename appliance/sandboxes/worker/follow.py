@@ -76,7 +76,7 @@ class Follower(threading.Thread):
         results = {
             "exit_code": None if exit.timed_out else exit.code,
             "truncated": self.spool.truncated,
-            "error": timeout_message(task) if exit.timed_out else "",
+            "error": timeout_message(task) if exit.timed_out else exit.memory_note(task.memory_mib),
         }
         if task.artifact_globs:
             transitions.move(task, ending=state, **results)

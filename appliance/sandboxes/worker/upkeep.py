@@ -1,4 +1,4 @@
-"""The periodic Huey tasks: retention, and the daily check of the audit chain.
+"""The periodic Huey tasks: retention, the ends of commands that nobody follows, and the daily check of the audit chain.
 
 Their locks are this process's own, so a worker that is killed inside one leaves nothing locked.
 """
@@ -15,7 +15,7 @@ from django.utils import timezone
 from huey import crontab
 
 from appliance.audit import chain, retention, verification
-from appliance.sandboxes import batches, outputs, uploads
+from appliance.sandboxes import batches, endings, outputs, uploads
 from appliance.sandboxes.models import ImageJob, InputFile, Sandbox, Upload
 from appliance.sandboxes.queue import huey
 from appliance.sandboxes.states import UNFINISHED
@@ -46,6 +46,11 @@ def prune() -> None:
     prune_outputs(timezone.now())
     prune_uploads(timezone.now())
     retention.prune_events()
+
+
+@periodic(minute="*")
+def record_command_ends() -> None:
+    endings.sweep()
 
 
 @periodic(minute="17", hour="3")
