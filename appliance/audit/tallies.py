@@ -40,9 +40,11 @@ def position() -> int:
 
 def catch_up(steps: int = 200) -> None:
     """Fold what is new, in short transactions. Any number of processes may do so at once."""
-    goal, step = min(chain.head(), position() + steps * STEP), STEP
-    while (after := position()) < goal:
+    after, step = position(), STEP
+    goal = min(chain.head(), after + steps * STEP)
+    while after < goal:
         step = min(2 * _fold(after, min(after + step, goal)), STEP)
+        after = position()
 
 
 def try_to_catch_up() -> None:

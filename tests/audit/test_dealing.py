@@ -111,4 +111,5 @@ def test_a_rule_that_can_never_match_is_warned_of_before_and_after_saving(admin)
     review = console.post("profiles/coding/edit/", **fields)
     assert "never match" in words(review)
     saved = console.post("profiles/coding/edit/", **fields, reviewed=review.context["form"].data["reviewed"])
-    assert saved.status_code == 302 and "never match" in words(console.get("profiles/coding/"))
+    assert saved.status_code == 302
+    assert [words(console.get("profiles/coding/")).count("never match") for _ in range(2)] == [2, 1]

@@ -79,7 +79,8 @@ def test_pages_of_a_site_with_a_large_shared_profile_parse_few_rules(admin, monk
 
     for page in ("profiles/", "profiles/p7/", "profiles/shared/", "denials/", "agents/"):
         assert console.get(page).status_code == 200
-    assert "In all, 5,001 to allow" in words(console.get("agents/wide/"))
     assert len(parsed) < 1000
+    assert "In all, 5,001 to allow" in words(console.get("agents/wide/"))
+    assert len(parsed) < 2 * len(shared)
     assert replay.replay(admin, "shared", {"allow": shared[8:]}).newly_denied == 200
     assert len(parsed) < 4 * len(shared)

@@ -7,7 +7,7 @@ from django.db.models import Count
 from appliance.access import trail
 from appliance.access.callers import Caller
 from appliance.access.models import Configured, Role
-from appliance.audit import namesakes, tallies
+from appliance.audit import namesakes
 from appliance.audit.models import Event
 from webui.console import navigation, paging
 from webui.console.pages import Request
@@ -31,8 +31,7 @@ def reached(request: Request, **whose: str) -> paging.Page | None:
 
 
 def since(kind: str, item: Configured) -> str:
-    """For links to the trail: when the item was made, if an earlier one had its name."""
-    tallies.try_to_catch_up()
+    """For links to the trail: when the item was made, if an earlier one had its name. It goes by the tallies."""
     return item.created_at.isoformat() if namesakes.start(kind, item.name) else ""
 
 

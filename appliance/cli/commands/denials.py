@@ -19,7 +19,7 @@ def inbox(
     context: typer.Context,
     profile: Annotated[str | None, typer.Option(help="Only this profile's denials.")] = None,
     search: Annotated[
-        str | None, typer.Option(metavar="WORDS", help="Only those with this in the destination, profile or agents.")
+        str | None, typer.Option(metavar="WORDS", help="Only those with these in the destination, profile or agents.")
     ] = None,
     as_json: options.Json = False,
 ) -> None:

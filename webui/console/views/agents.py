@@ -50,7 +50,7 @@ def edit(request: Request, name: str = "") -> HttpResponseBase:
         arguments = form.arguments()
         change = accounts.save(request.caller, Kind.AGENT, *arguments)
         if agent:
-            return done(request, flows.outcome(change), "agent", name)
+            return flows.saved(request, change, "agent", name)
         return shared.show_token(request, *tokens.create(request.caller, arguments[0], "first token"))
 
     return flows.fill(request, form, save, "account_form", account=agent, noun="agent")

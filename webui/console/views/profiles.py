@@ -2,6 +2,7 @@
 
 import hashlib
 import json
+from dataclasses import replace
 from functools import partial
 from typing import Any
 
@@ -16,7 +17,7 @@ from appliance.egress.models import Profile
 from appliance.errors import Conflict, Invalid
 from webui.console import differences, flows, forms, paging, usage
 from webui.console.navigation import NEEDS
-from webui.console.pages import FORM, WRITE, Request, done, page, show
+from webui.console.pages import FORM, WRITE, Request, page, show
 
 _METHODS = ("GET", "HEAD", "POST", "PUT", "PATCH", "DELETE", "OPTIONS", "GIT-FETCH", "GIT-PUSH")
 
@@ -72,18 +73,19 @@ def detail(request: Request, name: str) -> HttpResponseBase:
         for rule in getattr(profile, field)
     ]
     shown = [rule for rule in rules if rule[2]] if request.GET.get("only") == "unused" else rules
+    listed = paging.by_number(request, shown, 100)
+    rows = [(field, rule, idle, profiles.rule_warnings({field: [rule]})) for field, rule, idle in listed.rows]
     return show(
         request,
         "profile",
         profile=profile,
-        page=paging.by_number(request, shown, 100),
+        page=replace(listed, rows=rows),
         unused=unused,
         unused_count=len(idle) if judged else 0,
         roles=usage.roles_with("profile", name),
         others=[user for user in references.users_of("profile", name, 30) if not user.startswith("role ")],
         history=usage.history(caller, profile.subject),
         since=usage.since("profile", profile),
-        warnings=profiles.warnings(profile),
         trial=Trial(),
     )
 
@@ -135,7 +137,7 @@ def edit(request: Request, name: str = "") -> HttpResponseBase:
                 form.data["reviewed"] = mark  # type: ignore[index]
                 return None
         change = profiles.save(request.caller, saved_name, document, version)
-        return done(request, flows.outcome(change), "profile", saved_name)  # That page shows its warnings.
+        return flows.saved(request, change, "profile", saved_name)
 
     return flows.fill(request, form, save, "profile_form", profile=profile, review=review, trial=Trial())
 
