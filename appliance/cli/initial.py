@@ -68,10 +68,10 @@ def _register_base(digest: str, size: int) -> None:
 
 def _create_admin(layout: Layout) -> None:
     from appliance.access.accounts import ensure_admin
-    from appliance.store.transactions import write_lock
 
-    with write_lock():
-        if created := ensure_admin():
-            with as_root():
-                write_whole(layout.admin_password, created[0] + "\n")
-                write_whole(layout.admin_token, created[1] + "\n")
+    def keep(password: str, token: str) -> None:
+        with as_root():
+            write_whole(layout.admin_password, password + "\n")
+            write_whole(layout.admin_token, token + "\n")
+
+    ensure_admin(keep)
