@@ -14,6 +14,15 @@ from urllib.parse import quote
 from appliance.bundle.manifest import sha256
 
 LICENCE_FILE = re.compile(r"\.dist-info/(licenses/.*[^/]|(LICEN[CS]E|COPYING|NOTICE)[^/]*)$", re.IGNORECASE)
+DEBIAN = "13"
+# Scanners choose the advisories to match by this component, and without it pass over Debian's packages.
+OPERATING_SYSTEM = {
+    "type": "operating-system",
+    "bom-ref": "debian",
+    "name": "debian",
+    "version": DEBIAN,
+    "swid": {"tagId": "debian", "name": "debian", "version": DEBIAN},
+}
 
 
 @dataclass(frozen=True)
@@ -25,6 +34,7 @@ class Component:
     sha256: str = ""
     licence: str = ""
     notice: str = ""
+    source: tuple[str, str] | None = None  # The name and version of a Debian package's source, which advisories name.
 
 
 def of_wheel(wheel: Path, place: str) -> Component:
@@ -44,14 +54,19 @@ def of_wheel(wheel: Path, place: str) -> Component:
 def of_debian(packages: Iterable[dict[str, str]], place: str) -> Iterator[Component]:
     for package in packages:
         name, version = package["name"], package["version"]
-        qualifiers = f"arch={package['architecture']}&distro=debian-13&upstream={quote(package['source'])}"
+        source = (package["source"], package.get("source_version", version))
+        upstream = source[0] if source[1] == version else "@".join(source)
+        qualifiers = f"arch={package['architecture']}&distro=debian-{DEBIAN}&upstream={quote(upstream)}"
         purl = f"pkg:deb/debian/{quote(name)}@{quote(version, safe=':')}?{qualifiers}"
         notice = f"See /usr/share/doc/{name}/copyright in it. Debian publishes its source as {package['source']}."
-        yield Component(place, name, version, purl, notice=notice)
+        yield Component(place, name, version, purl, notice=notice, source=source)
 
 
 def sbom(components: Iterable[Component], version: str, built: datetime) -> str:
     def entry(component: Component) -> dict[str, Any]:
+        properties = {"fumehood:place": component.place}
+        if component.source:  # Trivy does not read it from the purl, as Grype does.
+            properties["aquasecurity:trivy:SrcName"], properties["aquasecurity:trivy:SrcVersion"] = component.source
         fields = {
             "type": "library",
             "bom-ref": f"{component.place}:{component.name}",
@@ -60,7 +75,7 @@ def sbom(components: Iterable[Component], version: str, built: datetime) -> str:
             "purl": component.purl,
             "hashes": component.sha256 and [{"alg": "SHA-256", "content": component.sha256}],
             "licenses": component.licence and [{"license": {"name": component.licence}}],
-            "properties": [{"name": "fumehood:place", "value": component.place}],
+            "properties": [{"name": name, "value": value} for name, value in properties.items()],
         }
         return {name: value for name, value in fields.items() if value}
 
@@ -70,7 +85,7 @@ def sbom(components: Iterable[Component], version: str, built: datetime) -> str:
         "specVersion": "1.6",
         "version": 1,
         "metadata": {"timestamp": built.isoformat(timespec="seconds"), "component": product},
-        "components": [entry(component) for component in components],
+        "components": [*(entry(component) for component in components), OPERATING_SYSTEM],
     }
     return json.dumps(document, indent=1) + "\n"
 

@@ -66,8 +66,13 @@ def test_the_sbom_and_the_notices_name_each_part(tmp_path):
     index = "Package: libstdc++6\nSource: gcc-14 (14.2)\nVersion: 1:14.2+b1\nArchitecture: amd64\n\n"
     components = [inventory.of_wheel(wheel, "wheels/"), *inventory.of_debian(debian.packages(index), "debs/")]
 
-    library, package = json.loads(inventory.sbom(components, "0.1.0", datetime.now(UTC)))["components"]
+    library, package, system = json.loads(inventory.sbom(components, "0.1.0", datetime.now(UTC)))["components"]
     assert library["purl"] == "pkg:pypi/some-lib@1.2"
     assert library["hashes"] == [{"alg": "SHA-256", "content": manifest.sha256(wheel)}]
-    assert package["purl"] == "pkg:deb/debian/libstdc%2B%2B6@1:14.2%2Bb1?arch=amd64&distro=debian-13&upstream=gcc-14"
+    place, _, qualifiers = package["purl"].partition("?")
+    assert place == "pkg:deb/debian/libstdc%2B%2B6@1:14.2%2Bb1"
+    assert qualifiers.startswith("arch=amd64&distro=debian-13&upstream=gcc-14")
+    # What Trivy and Syft need to match a package with Debian's advisories.
+    assert (system["type"], system["name"], system["version"]) == ("operating-system", "debian", "13")
+    assert {"name": "aquasecurity:trivy:SrcName", "value": "gcc-14"} in package["properties"]
     assert "== some-lib 1.2 (wheels/)\nMIT\nUse it freely." in inventory.notices(components)
