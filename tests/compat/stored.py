@@ -1,0 +1,44 @@
+"""Opens what a release stored, for today's code."""
+
+import json
+import sqlite3
+import tarfile
+from contextlib import closing
+
+from pyrage.x25519 import Identity
+
+
+def facts_of(record):
+    return json.loads((record / "facts.json").read_text())
+
+
+def unpack(record, layout):
+    with tarfile.open(record / "data.tar.gz") as archive:
+        archive.extraction_filter = getattr(tarfile, "data_filter", None)
+        archive.extractall(layout.root)
+
+
+def restore(record, appliance):
+    (appliance.scratch / "passphrase").write_text(facts_of(record)["passphrase"])
+    options = ("--data", appliance.layout.root, "--passphrase-file", "passphrase")
+    done = appliance.cli("restore", record / "site.backup", *options)
+    assert (done.returncode, b"The audit chain verifies" in done.stdout) == (0, True), done.stderr
+
+
+def back_up_and_restore(appliance):
+    identity, data = Identity.generate(), ("--data", appliance.layout.root)
+    (appliance.scratch / "identity").write_text(str(identity))
+    for command in (
+        ("backup", "again.backup", *data, "--outputs", "--images", "--recipient", identity.to_public()),
+        ("restore", "again.backup", *data, "--replace", "--identity", "identity"),
+    ):
+        done = appliance.cli(*command)
+        assert done.returncode == 0, done.stderr
+
+
+def move_siem(record, layout, port):
+    """The stored port was the recording's. The worker must dial no server but the test's own."""
+    old = facts_of(record)["siem"]["port"]
+    with closing(sqlite3.connect(layout.database)) as database, database:
+        change = "UPDATE store_setting SET value = replace(value, ?, ?) WHERE name LIKE 'siem%'"
+        assert database.execute(change, (str(old), str(port))).rowcount
