@@ -54,7 +54,7 @@ def of_wheel(wheel: Path, place: str) -> Component:
 def of_debian(packages: Iterable[dict[str, str]], place: str) -> Iterator[Component]:
     for package in packages:
         name, version = package["name"], package["version"]
-        source = (package["source"], package.get("source_version", version))
+        source = (package["source"], package["source_version"])
         upstream = source[0] if source[1] == version else "@".join(source)
         qualifiers = f"arch={package['architecture']}&distro=debian-{DEBIAN}&upstream={quote(upstream)}"
         purl = f"pkg:deb/debian/{quote(name)}@{quote(version, safe=':')}?{qualifiers}"

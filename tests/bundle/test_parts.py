@@ -71,8 +71,9 @@ def test_the_sbom_and_the_notices_name_each_part(tmp_path):
     assert library["hashes"] == [{"alg": "SHA-256", "content": manifest.sha256(wheel)}]
     place, _, qualifiers = package["purl"].partition("?")
     assert place == "pkg:deb/debian/libstdc%2B%2B6@1:14.2%2Bb1"
-    assert qualifiers.startswith("arch=amd64&distro=debian-13&upstream=gcc-14")
+    assert qualifiers == "arch=amd64&distro=debian-13&upstream=gcc-14%4014.2"
     # What Trivy and Syft need to match a package with Debian's advisories.
     assert (system["type"], system["name"], system["version"]) == ("operating-system", "debian", "13")
     assert {"name": "aquasecurity:trivy:SrcName", "value": "gcc-14"} in package["properties"]
+    assert {"name": "aquasecurity:trivy:SrcVersion", "value": "14.2"} in package["properties"]
     assert "== some-lib 1.2 (wheels/)\nMIT\nUse it freely." in inventory.notices(components)

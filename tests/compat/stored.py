@@ -36,9 +36,10 @@ def back_up_and_restore(appliance):
         assert done.returncode == 0, done.stderr
 
 
-def move_siem(record, layout, port):
-    """The stored port was the recording's. The worker must dial no server but the test's own."""
+def move_here(record, layout, siem_port):
+    """Frees the data of the recording's host: the worker must dial the test's SIEM, and this clock may be behind."""
     old = facts_of(record)["siem"]["port"]
     with closing(sqlite3.connect(layout.database)) as database, database:
         change = "UPDATE store_setting SET value = replace(value, ?, ?) WHERE name LIKE 'siem%'"
-        assert database.execute(change, (str(old), str(port))).rowcount
+        assert database.execute(change, (str(old), str(siem_port))).rowcount
+        database.execute("UPDATE otp_totp_totpdevice SET last_t = -1")

@@ -35,7 +35,7 @@ def site(request):
         stored.restore(record, appliance)
         stored.back_up_and_restore(appliance)  # What the migrations made must come through a backup too.
     with Server(lambda sock: forwarded.append(sock.makefile("rb").read())) as siem:
-        stored.move_siem(record, appliance.layout, siem.port)
+        stored.move_here(record, appliance.layout, siem.port)
         with appliance:
             facts = stored.facts_of(record)
             agent = Api(appliance.url, facts["token"])

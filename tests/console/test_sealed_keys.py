@@ -3,6 +3,7 @@
 import base64
 
 import pytest
+from django.contrib.sessions.models import Session
 from django_otp.oath import totp
 
 from appliance.access.models import Account
@@ -31,6 +32,11 @@ def test_the_key_is_stored_sealed(console, settings):
     again.sign_in("admin")
     again.post("sign-in/code/", code=f"{totp(key, drift=1):06}")
     assert again.is_in()
+
+
+def test_the_key_is_sealed_while_it_waits_in_the_session(console):
+    key = offered_key(console)
+    assert key.hex() not in str([session.get_decoded() for session in Session.objects.all()])
 
 
 def test_a_sealed_key_opens_for_no_other_account(console):

@@ -44,8 +44,6 @@ def new_key(account: Account) -> str:
 
 
 def draft(account: Account, key: str) -> Authenticator:
-    if not key.startswith(sealed_keys.PREFIX):  # A session from 0.1.0 holds a plain one.
-        key = sealed_keys.seal(bytes.fromhex(key), account.pk)
     return Authenticator(user=account, name="authenticator", key=key)
 
 
