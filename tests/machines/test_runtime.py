@@ -306,16 +306,16 @@ def test_a_paused_vm_survives_a_restart_and_an_upgrade(launcher, shape, vm):
 
 
 def test_the_disk_rate_holds_for_a_clone_of_a_snapshot_that_had_another(launcher, vm):
-    """Only the least time is checked, which a busy machine cannot spoil. The first second's worth comes at once."""
+    """Only the least time is checked, which a busy machine cannot spoil. Two seconds' worth may come at once."""
     launcher.stop(vm.id)  # Its template was made under the default limits.
     script = "date +%s.%N; dd if=/dev/zero of=/written oflag=direct status=none {}; date +%s.%N"
-    for setting, value, blocks in (("MIB", 1, "bs=256k count=20"), ("OPERATIONS", 20, "bs=4k count=100")):
+    for setting, value, blocks in (("MIB", 1, "bs=256k count=28"), ("OPERATIONS", 20, "bs=4k count=140")):
         vm_id = new_id()
         launcher.restart(**{f"DISK_{setting}_PER_SECOND": value})
         try:
             guest = launcher.ready_vm(vm_id)
             began, ended = map(float, sh(guest, script.format(blocks)).split())
-            assert ended - began > 3.5
+            assert ended - began > 4.5
         finally:
             launcher.stop(vm_id)
             launcher.restart()
