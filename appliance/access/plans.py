@@ -1,7 +1,7 @@
 """Changes the configuration in two steps, so that the write lock is held only for the writing.
 
-First a plan is worked out on a snapshot, which may take seconds. Then, under the lock, what it has read is read again.
-If that is the same, the plan is written; otherwise it is worked out anew. A dry run is the first step alone.
+First a plan is worked out on a snapshot, which may take seconds. Then the lock is taken, and the plan is written unless
+something that it has read has changed, in which case it is worked out anew. A dry run is the first step alone.
 """
 
 import time
@@ -52,7 +52,7 @@ class Plan:
         return chain.head()
 
     def depends_on(self, read: Callable[[], Any]) -> None:
-        """The plan holds only while `read()` gives the same. That is called under the lock, so it must be quick."""
+        """The plan holds only while `read()` gives the same. It reads configuration, and quickly: under the lock."""
         self._reads[read] = None
 
     def read(self, read: Callable[[], T]) -> T:
@@ -116,6 +116,15 @@ class Plan:
             self._changes.append(change)
         return change
 
+    def remove(self, item: Configured, version: int | None) -> Change:
+        """Have `item` deleted, unless something uses it by then."""
+        check_version(f'{item.noun} "{item.name}"', item.version, version)
+        self.load(type(item), [item.name])
+        self.then(partial(references.refuse_if_used, item.noun, item.name))
+        self.then(type(item)._base_manager.filter(pk=item.pk).only("pk").delete)
+        self._changes.append(Change(item.subject, item.document, None))
+        return self._changes[-1]
+
     def put_setting(self, name: str, change: Change) -> Change:
         if change:
             self._settings[name] = change.after
@@ -166,11 +175,11 @@ def carry_out(caller: Caller, work: Callable[[Plan], T], limit: float = LIMIT) -
             result = work(plan)
             if not (plan._changes or plan._actions):
                 return result
-            seen = plan._read_all()
+            moment, seen = generation.current(), plan._read_all()
         write = plan._writer()
         with write_lock(limit=limit, savepoint=True):
             # Of two plans about the same thing, the first to get here wins, and the other starts again from its result.
-            if plan._read_all() == seen:
+            if generation.current() == moment or plan._read_all() == seen:
                 write()
                 return result
     raise Conflict("others kept changing the same configuration meanwhile, so nothing was saved; try again")

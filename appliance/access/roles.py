@@ -15,7 +15,6 @@ from appliance.access.models import Account, Role
 from appliance.access.permissions import BUILT_IN_ROLES, EVERY, LIMITS, PERMISSIONS
 from appliance.access.plans import Plan
 from appliance.errors import Conflict, Fault
-from appliance.store.transactions import write_lock
 
 _KINDS = ("profile", "secret", "image")
 _MAY_BE_ZERO = ("queued", "paused_mib")
@@ -99,12 +98,14 @@ def stage(plan: Plan, name: str, document: dict[str, Any], version: int | None =
 @guarded
 def delete(caller: Caller, name: str, version: int | None = None) -> Change:
     caller.require("access.manage")
-    changes.find(Role.objects.all(), name)  # The search for a near name is too slow for the lock.
-    _refuse_built_in(name)
-    with write_lock(savepoint=True):
+
+    def work(plan: Plan) -> Change:
         role = changes.find(Role.objects.all(), name)
+        _refuse_built_in(name)
         bounds.require_holding(caller, role)
-        return changes.remove(caller, role, version)
+        return plan.remove(role, version)
+
+    return plans.carry_out(caller, work)
 
 
 def uses(kind: str, name: str) -> Iterator[str]:

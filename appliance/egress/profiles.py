@@ -17,7 +17,6 @@ from appliance.errors import Conflict, Fault, Forbidden, Invalid, NotFound, pars
 from appliance.policy.addresses import Network
 from appliance.policy.profiles import shared_rule
 from appliance.policy.rules import METHODS
-from appliance.store.transactions import write_lock
 
 _RULES = schemas.array(schemas.STRING, policy.MAX_RULES)
 
@@ -180,9 +179,7 @@ def add_rule(caller: Caller, name: str, field: str, rule: str, then: Callable[[]
 def delete(caller: Caller, name: str, version: int | None = None) -> Change:
     caller.require("profiles.manage")
     _refuse_built_in(name)
-    get(caller, name)  # The search for a near name is too slow for the lock.
-    with write_lock(savepoint=True):
-        return changes.remove(caller, get(caller, name), version)
+    return plans.carry_out(caller, lambda plan: plan.remove(get(caller, name), version))
 
 
 def uses(kind: str, name: str) -> Iterator[str]:

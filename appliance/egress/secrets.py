@@ -22,7 +22,6 @@ from appliance.egress.models import Secret
 from appliance.errors import Fault, Invalid, Unavailable, parse_each
 from appliance.gateway import sealing
 from appliance.store import generation
-from appliance.store.transactions import write_lock
 
 SCHEMA = schemas.record(
     {
@@ -160,9 +159,7 @@ def _store_value(caller: Caller, name: str, sealed: bytes) -> None:
 @guarded
 def delete(caller: Caller, name: str, version: int | None = None) -> Change:
     caller.require("secrets.manage")
-    get(caller, name)  # The search for a near name is too slow for the lock.
-    with write_lock(savepoint=True):
-        return changes.remove(caller, get(caller, name), version)
+    return plans.carry_out(caller, lambda plan: plan.remove(get(caller, name), version))
 
 
 def uses(kind: str, name: str) -> Iterator[str]:

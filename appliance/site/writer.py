@@ -40,6 +40,31 @@ _IMPLIED = {"images": ["base"], "active": True, "auth": "bearer"}
 
 def diff(before: Any, after: Any) -> list[str]:
     """Lines that start with "+", "-" or a space, and "..." between distant ones."""
+    if before and after and max(map(_entries, (before, after))) > _MOST_COMPARED:
+        before, after = _without(before, after), _without(after, before)
+        # Each side is shown whole, so that every entry stands under its field.
+        sides = [(sign, dump(side).splitlines()) for sign, side in (("-", before), ("+", after)) if side]
+        return [sign + line for sign, lines in sides for line in lines] or [" (only the order changes)"]
     old, new = (dump(side).splitlines() if side else [] for side in (before, after))
     lines = list(difflib.unified_diff(old, new, n=2, lineterm=""))[3:]
     return ["..." if line.startswith("@@") else line for line in lines]
+
+
+_MOST_COMPARED = 500  # difflib's time can grow with the square of the lines that two texts share.
+
+
+def _entries(document: dict[str, Any]) -> int:
+    return sum(len(value) if isinstance(value, list) else 1 for value in document.values())
+
+
+def _without(document: dict[str, Any], other: dict[str, Any]) -> dict[str, Any]:
+    """The fields of `document`, and the entries of its lists, that `other` lacks."""
+    left = {}
+    for field, value in document.items():
+        if isinstance(value, list) and value:
+            shared = set(other.get(field, ()))
+            if own := [entry for entry in value if entry not in shared]:
+                left[field] = own
+        elif value != other.get(field):
+            left[field] = value
+    return left

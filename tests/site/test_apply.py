@@ -153,3 +153,10 @@ def test_the_difference_shows_only_what_changes(api, admin):
         "-  - payroll.wiki.corp.example",
         "+  - legal.wiki.corp.example",
     ]
+
+
+def test_the_difference_of_a_large_profile_has_only_the_entries_that_come_or_go():
+    rules = [f"h{n}.example" for n in range(10_000)]
+    moved = {"allow": rules[:0:-1], "deny": rules[:1]}
+    assert writer.diff({"allow": rules}, moved) == ["-allow:", "-  - h0.example", "+deny:", "+  - h0.example"]
+    assert writer.diff({"allow": rules}, {"allow": rules[::-1]}) == [" (only the order changes)"]
