@@ -26,6 +26,7 @@ _PACKAGES = tuple(str(Path(__file__).parents[2] / name) for name in ("appliance"
 
 # Where this thread's account queues first, so that another account's writer waits behind only one of its writers.
 own_queue: ContextVar["threading.Lock | None"] = ContextVar("own_queue", default=None)
+longest_wait: ContextVar[float | None] = ContextVar("longest_wait", default=None)
 
 
 @dataclass(frozen=True)
@@ -48,6 +49,16 @@ def write_lock(*, urgent: bool = False, limit: float = LIMIT, savepoint: bool = 
         raise transaction.TransactionManagementError("the write lock cannot be taken inside a snapshot")
     with _transaction(Intent(urgent=urgent, limit=limit), savepoint):
         yield
+
+
+@contextmanager
+def waiting_at_most(seconds: float) -> Iterator[None]:
+    """Have writes in the block give up on the lock sooner. It is for writes that a reader can do without."""
+    mark = longest_wait.set(seconds)
+    try:
+        yield
+    finally:
+        longest_wait.reset(mark)
 
 
 @contextmanager

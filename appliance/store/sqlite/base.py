@@ -21,6 +21,7 @@ class DatabaseWrapper(base.DatabaseWrapper):
         try:
             if self.intent.writes:
                 path, timeout = f"{self.settings_dict['NAME']}.lock", self.settings_dict["OPTIONS"]["timeout"]
+                timeout = transactions.longest_wait.get() or timeout
                 self._at_end.enter_context(lock.holding(path, timeout, self.intent.urgent))
                 self.cursor().execute("BEGIN IMMEDIATE")
                 self._locked_at = time.monotonic()
