@@ -8,7 +8,7 @@ import tempfile
 import time
 from pathlib import Path
 
-from tests.soak import scenarios
+from tests.soak import neighbours, scenarios
 from tests.soak.rig import Rig
 from tests.system.appliance import Appliance
 
@@ -18,11 +18,14 @@ SHARES = {
     "survival": 0,
     "random_kills": 1,
     "kills_at_each_step": 0,
-    "power_cut": 0.1,
+    "kill_everything": 0.1,
     "held_lock": 0.04,
     "stepped_clock": 0.02,
     "full_disk": 0.04,
+    "neighbours": 0,
 }
+# These freeze a process, which may hold the write lock just then.
+FREEZING = ("kills_at_each_step", "kill_everything")
 MOUNTING = 'mount -t tmpfs -o size=3g none "$1" && shift && exec "$@"'
 
 
@@ -57,13 +60,18 @@ def on_a_small_disk(options):
 
 def run(name, options):
     root = options.small_disk and options.small_disk / "data"
-    appliance = Appliance(root=root, POOL_SIZE=2, DATABASE_WAIT=4 if name == "held_lock" else 10)
+    settings = {"held_lock": {"DATABASE_WAIT": 4}, "neighbours": neighbours.SETTINGS}.get(name, {})
+    appliance = Appliance(root=root, POOL_SIZE=2, **settings)
+    scenario = neighbours.run if name == "neighbours" else getattr(scenarios, name)
     with scenarios.faked_clock(appliance) if name == "stepped_clock" else appliance:
         rig, began = Rig(appliance, options.seed, options.agents), time.monotonic()
         with rig.service:
-            outcome = getattr(scenarios, name)(rig, max(round(options.tasks * SHARES[name]), 2))
+            outcome = scenario(rig, max(round(options.tasks * SHARES[name]), 2))
             print(f"{name}: {outcome} ({time.monotonic() - began:.0f} s)")
             print(f"  descriptors and MiB: {rig.first_footprint} -> {rig.footprint()}", flush=True)
+        long_holds = [line for line in appliance.log.splitlines() if "the write lock was held for" in line]
+        assert name in FREEZING or not long_holds, "\n".join(long_holds)
 
 
-main()
+if __name__ == "__main__":
+    main()

@@ -25,11 +25,10 @@ class Rig:
         self.service = Service(appliance, "soak")
         defaults = self.service.defaults
         self.agents = [appliance.agent(f"soak-{number}", defaults=defaults) for number in range(agents)]
-        self.statuses = Counter()
         self._batches = 0
         for agent in self.agents:  # Threads and connections are made on first use.
             assert agent.run(f"curl -s {self.service.url}/warm").stdout == "welcome\n"
-        eventually(lambda: not self.busy_vms())
+        eventually(lambda: not appliance.used_vms())
         self.first_footprint = self.footprint()
 
     def submit(self, count, retry=False):
@@ -41,17 +40,15 @@ class Rig:
 
     def _submit(self, agent, name, retry):
         script = SCRIPT.format(url=self.service.url, name=name, retry=RETRY if retry else "")
+        task = {"command": ["bash", "-c", script], "labels": {"batch": name.partition("-")[0]}}
 
         def attempt():
             try:
-                reply = agent.http.post(
-                    "tasks/", json={"command": ["bash", "-c", script]}, headers={"Idempotency-Key": name}
-                )
+                reply = agent.http.post("tasks/", json=task, headers={"Idempotency-Key": name})
             except httpx.TransportError:
                 if not retry:
                     raise
                 return time.sleep(0.2)
-            self.statuses[reply.status_code] += 1
             assert reply.status_code == 201 or (retry and reply.status_code == 503), reply.text
             return reply.json().get("id")
 
@@ -80,6 +77,9 @@ class Rig:
         assert not Counter(seen) - recorded, "the upstream saw a request that has no event"
         ends = Counter(event["task"] for event in self.appliance.admin.events(kind="task.ended", limit=1000))
         assert {ends[id] for id in names} == {1}
+        batches = {name.partition("-")[0] for name in names.values()}
+        made = [id for batch in batches for id in self._ids_of(batch)]
+        assert sorted(made) == sorted(names), "a submission that was sent again made a second task"
         verified = self.appliance.cli("audit", "verify")
         assert verified.returncode == 0, verified.stdout + verified.stderr
         self.check_nothing_is_left()
@@ -88,17 +88,17 @@ class Rig:
     def allowed(self):
         return self.appliance.admin.events(host=self.service.host, verdict="allowed", limit=1000)
 
-    def busy_vms(self):
-        return max(len(self.appliance.launcher.machines()) - int(self.appliance.env["FUMEHOOD_POOL_SIZE"]), 0)
+    def _ids_of(self, batch):
+        return [task["id"] for task in self.appliance.admin.pages("tasks/", label=f"batch={batch}", limit=1000)]
 
     def check_nothing_is_left(self):
         def tidy():
             listed = {machine.id for machine in self.appliance.launcher.machines()}
             folders = {path.name for path in self.appliance.layout.vms.iterdir()}
-            return not self.busy_vms() and folders == listed and set(vm_processes(self.appliance).values()) <= listed
+            return folders == listed and set(vm_processes(self.appliance).values()) <= listed
 
-        eventually(tidy)
-        assert not self.appliance.launcher.snapshots()
+        eventually(lambda: not self.appliance.used_vms() and tidy())
+        eventually(lambda: not self.appliance.launcher.snapshots())
 
     def footprint(self):
         """Descriptors and MiB of each process."""

@@ -7,6 +7,7 @@ import signal
 import sqlite3
 import struct
 import subprocess
+import threading
 import time
 from collections import Counter
 from concurrent.futures import ThreadPoolExecutor
@@ -15,7 +16,7 @@ from pathlib import Path
 
 import pytest
 
-from appliance.errors import Unavailable
+from appliance.errors import Problem, Unavailable
 from appliance.machines.guest import Guest
 from tests.machines.launchers import eventually
 from tests.soak.rig import PATIENCE, PROCESSES, RETRY, vm_processes
@@ -71,7 +72,6 @@ def calm(rig, tasks):
         connection.execute("COMMIT")
     done = rig.check(submitting.result())
     assert states(done) == {"succeeded": tasks}
-    assert set(rig.statuses) == {201}
     assert len(rig.allowed()) == len(rig.service.requests)
 
     # Nobody starves: once an agent has a task waiting, the others get only a turn or two each before it starts.
@@ -80,7 +80,9 @@ def calm(rig, tasks):
         sum(first["created_at"] < other["started_at"] < first["started_at"] for other in done)
         for first in firsts.values()
     )
-    assert overtaken <= 2 * len(rig.agents) + 2
+    turns = 2 * len(rig.agents) + 2
+    if tasks > 2 * turns:  # With fewer, no order at all would break the bound.
+        assert overtaken <= turns
     rig.check_footprint()
     return f"{states(done)}; at most {overtaken} tasks started while an agent waited for its first"
 
@@ -103,12 +105,40 @@ def survival(rig, _tasks):
     return "it ran on, and its output is whole"
 
 
+def keep_saving(agent, over):
+    """Pauses, forks and resumes sandboxes until `over`, so that there are snapshots to leave behind. Counts them."""
+    made = 0
+    while not (over.is_set() and made):
+        with contextlib.suppress(Problem):  # Any of these calls may meet a kill.
+            id = agent.post("sandboxes/", {})["id"]
+            agent.get(f"sandboxes/{id}/", wait=30)
+            made += agent.post(f"sandboxes/{id}/pause/")["state"] == "paused"
+            agent.post(f"sandboxes/{id}/fork/", {"count": 1})
+            agent.post(f"sandboxes/{id}/resume/")
+        eventually(lambda: destroy_all(agent), PATIENCE)
+        over.wait(3)
+    return made
+
+
+def destroy_all(agent):
+    with contextlib.suppress(Unavailable):
+        for sandbox in list(agent.pages("sandboxes/")):
+            if not sandbox["ended_at"]:
+                agent.delete(f"sandboxes/{sandbox['id']}/")
+        return True
+
+
 def random_kills(rig, tasks):
     kills = Counter()
-    with ThreadPoolExecutor(1) as pool:
+    over = threading.Event()
+    with ThreadPoolExecutor(2) as pool, contextlib.ExitStack() as stack:
+        stack.callback(over.set)
+        saving = pool.submit(keep_saving, rig.agents[-1], over)
         submitting = pool.submit(rig.submit, tasks, retry=True)
         victims, deadline = [], time.monotonic() + PATIENCE
-        while time.monotonic() < deadline and (not submitting.done() or count(rig, "ended_at IS NULL")):
+        while time.monotonic() < deadline and (
+            not submitting.done() or count(rig, "kind = 'task' AND ended_at IS NULL")
+        ):
             victims = victims or rig.random.sample([*PROCESSES, "vm"], 5)
             name, vms = victims.pop(), vm_processes(rig.appliance)
             if name != "vm":
@@ -118,27 +148,41 @@ def random_kills(rig, tasks):
                 kill(pid for pid, vm in vms.items() if vm == victim)
             kills[name] += 1
             time.sleep(rig.random.uniform(0, 6))
+    snapshots = saving.result()
     done = rig.check(submitting.result())
-    assert set(rig.statuses) <= {201, 503}
     assert set(states(done)) <= {"succeeded", "error"}
     for task in done:
         assert task["state"] == "succeeded" or "VM was lost" in task["error"] or "3 attempts" in task["error"], task
     assert states(done).get("error", 0) <= kills["vm"]
-    return f"{states(done)} after the kills {dict(kills)}"
+    return f"{states(done)} and {snapshots} snapshots, after the kills {dict(kills)}"
+
+
+def freeze_at(rig, worker, step):
+    """Freezes the worker with a new task at `step`, and returns its id. A task that slips past the step is replaced."""
+    script = f"echo once >> runs; head -c 20M /dev/zero > pad; curl -sf {RETRY} {rig.service.url}/step"
+    for _ in range(10):
+        if step == "queued":
+            freeze_between_writes(rig, worker)
+        id = rig.agents[0].submit(script, artifacts=["runs", "pad"])
+        deadline = time.monotonic() + PATIENCE
+        while not count(rig, f"id = '{id}' AND ({STEPS[step]} OR {ENDED})"):
+            assert time.monotonic() < deadline
+            time.sleep(0.003)
+        os.kill(worker, signal.SIGSTOP)
+        if count(rig, f"id = '{id}' AND {STEPS[step]}"):
+            return id
+        os.kill(worker, signal.SIGCONT)
+        rig.finished([id])
+    raise AssertionError(f"no task was caught while {step}")
 
 
 def kills_at_each_step(rig, _tasks, processes=PROCESSES):
     """The worker is frozen as soon as a task shows the step, so that the kill lands inside it."""
     agent = rig.agents[0]
     for name in processes:
-        for step, condition in STEPS.items():
+        for step in STEPS:
             [worker] = rig.appliance.pids("worker")
-            if step == "queued":
-                freeze_between_writes(rig, worker)
-            script = f"echo once >> runs; head -c 20M /dev/zero > pad; curl -sf {RETRY} {rig.service.url}/step"
-            id = agent.submit(script, artifacts=["runs", "pad"])
-            eventually(lambda id=id, condition=condition: count(rig, f"id = '{id}' AND ({condition} OR {ENDED})"))
-            os.kill(worker, signal.SIGSTOP)
+            id = freeze_at(rig, worker, step)
             victims = rig.appliance.pids(name)
             kill(victims)
             with contextlib.suppress(ProcessLookupError):
@@ -151,7 +195,8 @@ def kills_at_each_step(rig, _tasks, processes=PROCESSES):
     return f"{len(processes) * len(STEPS)} kills, and each task succeeded"
 
 
-def power_cut(rig, tasks):
+def kill_everything(rig, tasks):
+    """All processes and VMs at once. That is less than a power cut: what they wrote is still in the page cache."""
     appliance, names = rig.appliance, rig.submit(tasks)
     eventually(lambda: count(rig, STEPS["running"]))
     everything = [appliance.process.pid, *(pid for name in PROCESSES for pid in appliance.pids(name))]
@@ -159,10 +204,11 @@ def power_cut(rig, tasks):
         os.kill(pid, signal.SIGSTOP)
     kill([*reversed(everything), *vm_processes(appliance)])
     appliance.process.wait()
+    running = count(rig, "state = 'running'")
     appliance.start()
     done = rig.check(names)
     assert set(states(done)) <= {"succeeded", "error"}
-    assert states(done)["succeeded"] >= tasks - 16
+    assert states(done).get("error", 0) <= running  # What was queued or starting has lost nothing.
     return str(states(done))
 
 
@@ -220,6 +266,8 @@ def full_disk(rig, tasks):
         filler.unlink()
         checking.result()
     done = rig.check(names)
+    assert set(states(done)) <= {"succeeded", "error"}
+    assert all(task["error"] for task in done if task["state"] == "error")
     assert rig.agents[0].run("true").state == "succeeded"
     return str(states(done))
 

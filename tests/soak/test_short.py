@@ -22,7 +22,14 @@ def rig():
 
 @pytest.mark.parametrize(
     ("name", "tasks"),
-    [("calm", 12), ("survival", 0), ("random_kills", 9), ("power_cut", 6), ("held_lock", 2), ("stepped_clock", 1)],
+    [
+        ("calm", 12),
+        ("survival", 0),
+        ("random_kills", 9),
+        ("kill_everything", 6),
+        ("held_lock", 2),
+        ("stepped_clock", 1),
+    ],
 )
 def test_scenario(rig, name, tasks):
     getattr(scenarios, name)(rig, tasks)
