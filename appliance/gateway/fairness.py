@@ -9,7 +9,7 @@ _READ_BUDGET, _LARGEST_READ, _SMALLEST_READ = 2 * 1024 * 1024, 256 * 1024, 16 * 
 
 
 class ReadBuffer:
-    """The buffer into which all of a sandbox's sockets read. The more of them are open, the less each reads at once.
+    """The buffer into which all of a sandbox's sockets read. The more of them carry bulk, the less each reads.
 
     A stream holds about one read while its peer is behind, and its TLS buffers keep the size of its largest. So this
     bounds a sandbox's memory, and a few downloads still get the large reads that make them cheap.
@@ -21,7 +21,7 @@ class ReadBuffer:
         self._streams = 0
 
     def count(self, streams: int) -> None:
-        """Takes note of streams that were opened or, with a negative number, closed."""
+        """Takes note of streams that have begun to carry bulk or, with a negative number, of such that closed."""
         self._streams += streams
         self.size = max(_SMALLEST_READ, min(_LARGEST_READ, _READ_BUDGET // max(1, self._streams)))
         self.view = self._whole[: self.size]

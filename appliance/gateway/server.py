@@ -109,7 +109,8 @@ class Gateway:
         for vm_id, (grant, credentials) in prepared.grants.items():
             if not (tenant := self._tenants.get(vm_id)):
                 self._tenants[vm_id] = Tenant(commons, grant, credentials)
-            elif changed or grant != tenant.grant:
+            # A profile that has not changed is the same object, and comparing two large ones would hold up the loop.
+            elif changed or grant.profile is not tenant.grant.profile or grant != tenant.grant:
                 tenant.update(grant, credentials)
                 due.append(tenant)
         commons.readable = True

@@ -37,14 +37,13 @@ class Stream(asyncio.BufferedProtocol):
         self._transport: Any = None
         self._buffer = self._outbox = b""
         self._backlog = 0
-        self._reset = self._finished = self._full = False
+        self._reset = self._finished = self._full = self._bulky = False
         self._reader: asyncio.Future[None] | None = None
         self._writer: asyncio.Future[None] | None = None
 
     def connection_made(self, transport: asyncio.BaseTransport) -> None:
         self._transport = transport
         self._transport.set_write_buffer_limits(_HIGH_WATER)
-        self._shared.count(1)
 
     def get_buffer(self, sizehint: int) -> memoryview:
         return self._shared.view
@@ -59,6 +58,7 @@ class Stream(asyncio.BufferedProtocol):
         self._backlog += nbytes
         if self._backlog >= _HIGH_WATER:
             self._transport.pause_reading()
+            self._count_as_bulky()
         self._wake_reader()
 
     def eof_received(self) -> bool:
@@ -67,7 +67,8 @@ class Stream(asyncio.BufferedProtocol):
         return True
 
     def connection_lost(self, exc: Exception | None) -> None:
-        self._shared.count(-1)
+        if self._bulky:
+            self._shared.count(-1)
         self._reset = not self.ended
         self.ended = self.lost = True
         self._wake_reader()
@@ -126,6 +127,8 @@ class Stream(asyncio.BufferedProtocol):
                 raise Broken(self) from None
             data = self._outgoing.read()
         if self._outbox or len(data) >= _RECORD:
+            if len(data) >= _RECORD:
+                self._count_as_bulky()
             self._outbox += data
             self._push()
         else:
@@ -190,6 +193,11 @@ class Stream(asyncio.BufferedProtocol):
         if self._transport:
             self._push()
             self._transport.abort()
+
+    def _count_as_bulky(self) -> None:
+        if not self._bulky:
+            self._bulky = True
+            self._shared.count(1)
 
     def _decrypt(self, tls: ssl.SSLObject) -> bytes:
         if self._finished:

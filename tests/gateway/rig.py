@@ -177,6 +177,7 @@ class Guest:
         assert head.startswith(b"HTTP/1.1 200"), head
         if tls:
             context = context or self.rig.guest_trust
+            context.sslsocket_class = _GuestSocket
             sock = self.rig.enter_context(context.wrap_socket(sock, server_hostname=sni or host.strip("[]")))
         return Line(self.rig, sock, f"{host}:{port}")
 
@@ -185,6 +186,15 @@ class Guest:
 
     def get(self, server, path="/", **options):
         return self.to(server).ask(path, **options)
+
+
+class _GuestSocket(ssl.SSLSocket):
+    def recv_into(self, *arguments):
+        """Newer OpenSSL answers a cut with an alert. Over TCP that goes unnoticed, but a unix socket refuses it."""
+        try:
+            return super().recv_into(*arguments)
+        except BrokenPipeError:
+            return 0
 
 
 class Line:

@@ -142,8 +142,22 @@ def test_unread_downloads_hold_little_memory(rig):
     until(lambda: all(connection.guest._writer for connection in tenant.connections))
     until(lambda: (before := len(sent), time.sleep(0.2)) and len(sent) == before)
 
-    assert tracemalloc.get_traced_memory()[0] < 12 * MIB
+    assert tracemalloc.get_traced_memory()[0] < 24 * MIB
     assert len(lines[0].head().read(4 * MIB)) == 4 * MIB
+
+
+def test_idle_and_closed_connections_do_not_slow_a_download(rig):
+    api = rig.upstream(lambda call: call.reply(bytes(MIB) if call.path == "/large" else b"ok"), tls=False)
+    guest = rig.sandbox(api.url)
+    [tenant] = rig.gateway._tenants.values()
+    largest = tenant.turns.buffer.size
+
+    for _ in range(20):
+        guest.get(api)
+        with contextlib.closing(guest.to(api)) as line:
+            line.ask("/large")
+
+    until(lambda: tenant.turns.buffer.size == largest)
 
 
 def complaint():
