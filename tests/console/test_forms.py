@@ -35,7 +35,7 @@ def test_a_change_of_rules_is_replayed_before_it_is_saved(console, agent, system
     request_by(task, "wiki.corp.example", "denied")
     fields = console.fields(address) | {"allow": "wiki.corp.example"}
     review = console.post(address, **fields)
-    assert "1 allowed request would be denied and 1 denied request would be allowed" in words(review)
+    assert "1 that the saved rules allow would be denied, and 1 that they deny would be allowed" in words(review)
 
     fields["reviewed"] = review.context["form"]["reviewed"].value()
     assert "Review before saving" in words(console.post(address, **fields | {"allow": "https://*"}))

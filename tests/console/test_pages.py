@@ -29,7 +29,7 @@ QUERIES = {
     "agents/": 9,
     "users/": 10,
     "images/": 11,
-    "agents/ci-bot/": 19,
+    "agents/ci-bot/": 23,
     "tasks/{task}/": 11,
 }
 

@@ -35,7 +35,7 @@ FORMS = {
 @pytest.mark.parametrize("address", FORMS)
 def test_the_second_copy_changes_nothing_and_says_so(console, admin, agent, base_image, address):
     make_caller("colleague", "auditor", "user")
-    place = address.format(sandbox=work_of(admin, "sandbox").id)
+    place = address.format(sandbox=work_of(admin, "sandbox", image_digest=base_image.digest).id)
     fields, before = console.form(place) | FORMS[address], Event.objects.count()
     console.post(place, **fields)
     after = Event.objects.count()

@@ -7,7 +7,7 @@ The session remembers those that have acted, and where each led.
 import json
 import threading
 from collections.abc import Callable
-from hashlib import file_digest
+from hashlib import sha256
 from typing import Any
 from weakref import WeakValueDictionary
 
@@ -50,6 +50,6 @@ def _fingerprint(request: HttpRequest) -> str:
     files = []
     for field in request.FILES:
         for file in request.FILES.getlist(field):
-            files.append([field, file.name, file_digest(file.file, "sha256").hexdigest()])  # type: ignore[arg-type]
+            files.append([field, file.name, sha256(b"".join(file.chunks())).hexdigest()])
     form = json.dumps([request.get_full_path(), sorted(request.POST.lists()), files])
     return salted_hmac(__name__, form, algorithm="sha256").hexdigest()[:32]

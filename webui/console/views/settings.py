@@ -126,7 +126,8 @@ def download(request: Request) -> HttpResponseBase:
 
 @page("site.manage", methods=FORM)
 def site_file(request: Request) -> HttpResponseBase:
-    form, checked = settings_forms.SiteFile(flows.posted(request)), {}
+    form = settings_forms.SiteFile(flows.posted(request))
+    checked: dict[str, Any] = {}
 
     def run() -> HttpResponseBase | None:
         data = request.POST["text"].encode()
