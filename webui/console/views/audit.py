@@ -1,6 +1,7 @@
 """The audit trail: search it, follow it, open one event, export, verify."""
 
 import json
+from typing import Any
 from urllib.parse import urlencode
 
 from django.contrib import messages
@@ -29,7 +30,7 @@ class Search(forms.Form):
     verdict = forms.choice("Verdict", required=False)
     kind = forms.text("Kind")
     kind.widget.attrs["list"] = "kinds"
-    since = forms.text("Since", example="2h, today or a date")
+    since = forms.text("Since", example="2h or today")
     until = forms.text("Until", example="2026-03-01T14:00Z")
     task = forms.text("Task", code=True)
     sandbox = forms.text("Sandbox", code=True)
@@ -51,7 +52,7 @@ def index(request: Request) -> HttpResponseBase:
 
     found, notes = form.attempt(find) or ([], [])
     chosen = {name: value for name in search.NAMES if (value := request.GET.get(name))}
-    context = {
+    context: dict[str, Any] = {
         "page": paging.by_cursor(request, found, lambda event: event.id),
         "notes": notes,
         "filters": urlencode(chosen),
