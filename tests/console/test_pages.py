@@ -29,7 +29,7 @@ QUERIES = {
     "agents/": 9,
     "users/": 10,
     "images/": 11,
-    "agents/ci-bot/": 23,
+    "agents/ci-bot/": 22,
     "tasks/{task}/": 11,
 }
 
@@ -127,6 +127,7 @@ def test_lists_are_paged_and_their_query_counts_are_pinned(console, agent, syste
         add(system, agent, task, numbers)
         counts = {}
         for address in QUERIES:
+            console.get(address.format(task=task.id))  # The first view may compile rules, which are then cached.
             with CaptureQueriesContext(connection) as queries:
                 console.get(address.format(task=task.id))
             counts[address] = sum(

@@ -73,6 +73,7 @@ def detail(request: Request, name: str) -> HttpResponseBase:
         secret=secret,
         last_used=summaries.secrets_last_used().get(name),
         reached=usage.reached(request, secret=name, verdict="allowed"),
+        since=usage.since("secret", secret),
         roles=usage.roles_with("secret", name),
         others=list(secrets.uses("secret", name)),
         history=usage.history(caller, secret.subject),
