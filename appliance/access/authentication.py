@@ -19,7 +19,7 @@ from appliance.access.concurrency import RateLimited
 from appliance.access.models import Token
 from appliance.audit import chain
 from appliance.errors import Forbidden, Unauthenticated
-from appliance.store.transactions import write_lock
+from appliance.store.transactions import waiting_at_most, write_lock
 
 PREFIX = "fh_"
 # E2B SDKs up to 2.45 insist on their own prefix, so a token is also accepted with that one.
@@ -118,7 +118,8 @@ def _note_use(token: Token) -> None:
     now = timezone.now()
     stale = not token.last_used_at or abs(now - token.last_used_at) > timedelta(seconds=_MINUTE)
     if stale and _at_most(1, "used", token.id):
-        with suppress(DatabaseError), write_lock():  # A full disk must not keep an admin from reading.
+        # Neither a full disk nor a stuck writer may keep an admin from reading.
+        with suppress(DatabaseError), waiting_at_most(1), write_lock():
             Token.objects.filter(id=token.id).update(last_used_at=now)
 
 

@@ -10,8 +10,10 @@ from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from contextvars import ContextVar
 from dataclasses import dataclass, field
+from weakref import WeakValueDictionary
 
 from appliance.errors import TooMany
+from appliance.store import transactions
 
 AT_ONCE = 4
 MOST_WAITING = 384  # Of all accounts together. Each holds a thread.
@@ -40,6 +42,7 @@ class _Request:
 
 _lock = threading.Lock()
 _queues: dict[tuple[str, bool], _Queue] = {}
+_writers: "WeakValueDictionary[tuple[str, bool], threading.Lock]" = WeakValueDictionary()
 _request: ContextVar[_Request | None] = ContextVar("request", default=None)
 
 
@@ -47,11 +50,12 @@ _request: ContextVar[_Request | None] = ContextVar("request", default=None)
 def request(urgent: bool = False) -> Iterator[None]:
     """Frame one request. Urgent ones queue apart, so that a lockdown does not wait behind its own account's flood."""
     current = _Request(urgent)
-    mark = _request.set(current)
+    mark, writer_mark = _request.set(current), transactions.own_queue.set(None)
     try:
         with current.place:
             yield
     finally:
+        transactions.own_queue.reset(writer_mark)
         _request.reset(mark)
 
 
@@ -69,6 +73,8 @@ def enter(account: str) -> bool:
                 raise RateLimited(f"this request waited {WAIT_SECONDS} s behind others of its account; try again")
     current.admitted = True
     current.place.callback(_pass_on, key)
+    with _lock:  # This lasts beyond `leave`, since streams and waits write too.
+        transactions.own_queue.set(_writers.setdefault(key, threading.Lock()))
     return turn is not None
 
 

@@ -1,10 +1,13 @@
 """What /readyz, the metrics and the overview make of a process's heartbeats, and the overview's chart."""
 
+import fcntl
 import re
 import socket
+import time
 from datetime import UTC, datetime, timedelta
 
 import pytest
+from django.db import connection
 
 from appliance import heartbeat
 from appliance.audit import chain
@@ -44,6 +47,21 @@ def test_a_silent_launcher_is_still_called_silent_once_its_backlog_is_full(db, l
         silent.listen(0)
         assert [health.check().ailments["launcher"] for _ in range(3)] == [health.SILENT] * 3
     assert health.check().ailments["launcher"] == health.NOT_RUNNING
+
+
+@pytest.mark.slow
+@pytest.mark.django_db(transaction=True)
+def test_health_is_told_while_a_stuck_process_holds_the_write_lock(api, admin, monkeypatch):
+    console = Console(admin)
+    monkeypatch.setitem(connection.settings_dict["OPTIONS"], "timeout", 60)
+    chain.record("signin.ok")  # The tallies are behind, and the token has not been used yet.
+    began = time.monotonic()
+    with open(f"{connection.settings_dict['NAME']}.lock") as held:
+        fcntl.flock(held, fcntl.LOCK_EX)
+        assert "worker process is not running" in api().get("/readyz").text
+        assert "worker process is not running" in api(admin).get("metrics/").text
+        assert "worker process is not running" in words(console.get(""))
+    assert time.monotonic() - began < 60
 
 
 def test_long_holds_of_the_write_lock_are_a_metric(api, admin):

@@ -40,7 +40,8 @@ class _Appliance(Collector):
 
         yield from _health()
 
-        tallies.try_to_catch_up()
+        with transactions.waiting_at_most(0.5):  # A scrape matters most when a stuck process holds the lock.
+            tallies.try_to_catch_up()
         requests = CounterMetricFamily("fumehood_egress_requests", "Requests at the gateway.", labels=["verdict"])
         for verdict, count in tallies.totals().items():
             requests.add_metric([verdict], count)

@@ -14,6 +14,7 @@ from appliance.egress.models import Profile, Secret
 from appliance.sandboxes import health, work
 from appliance.sandboxes.models import Kind
 from appliance.sandboxes.states import ACTIVE, UNFINISHED, State
+from appliance.store.transactions import waiting_at_most
 from webui.console import chart, navigation
 from webui.console.pages import Request, page, show
 
@@ -33,6 +34,7 @@ _STEPS = (
 )
 
 
+@waiting_at_most(0.5)  # This page must show a stuck process, which may be holding the write lock.
 @page()
 def index(request: Request) -> HttpResponseBase:
     caller = request.caller
