@@ -1,5 +1,6 @@
 """The web process: gunicorn with one worker and many threads."""
 
+import gc
 import re
 from typing import Any
 
@@ -50,6 +51,7 @@ class Server(BaseApplication):
 
         application = get_wsgi_application()
         get_resolver().reverse_dict  # noqa: B018  Import every view now, not during the first request.
+        gc.freeze()  # Else a burst of requests has all that was imported walked, perhaps while the write lock is held.
         bells.listen("web")
         return application
 

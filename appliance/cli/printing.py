@@ -57,8 +57,8 @@ def _as_text(value: Any) -> str:
     return str(value)
 
 
-def mebibytes(size: int) -> str:
-    return f"{size / 2**20:.1f} MiB"
+def byte_size(size: int) -> str:
+    return f"{size / 2**20:.1f} MiB" if size >= 2**17 else f"{size:,} B"
 
 
 def moment(text: str | None) -> str:

@@ -122,6 +122,7 @@ ROUTES = {
     "GET image-jobs/": Entry(staff()),
     "GET image-jobs/{id}/": Entry(staff(), "image job"),
     # Tasks
+    "POST tasks/{id}/stdin/": Entry(only_the_owner(409), "queued task", b"input"),
     "POST uploads/": Entry(workers(), body=b"content"),
     "GET uploads/": Entry(anyone()),
     "GET uploads/{id}/": Entry(OWNER_AND_STAFF, "agent's upload"),

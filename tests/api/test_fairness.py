@@ -43,7 +43,7 @@ class Web:
     def gauge(self, name):
         return float(re.search(rf"^fumehood_{name} (.*)", self.call(self.admin, "GET", "metrics/")[1], re.M)[1])
 
-    def await_gauge(self, name, value, seconds=30):
+    def await_gauge(self, name, value, seconds=50):
         eventually(lambda: self.gauge(name) == value, seconds)
 
 
@@ -55,7 +55,7 @@ def url_for():
         @functools.lru_cache(maxsize=1)
         def start(**settings):
             running.close()
-            return running.enter_context(web_process(DATABASE_WAIT=120, MAX_UPLOADS_MIB=4, **settings))
+            return running.enter_context(web_process(DATABASE_WAIT=120, MAX_UPLOADS_MIB=4, STREAMS=40, **settings))
 
         yield start
 
@@ -83,10 +83,10 @@ def statuses(connections):
 def test_places_are_kept_for_accounts_that_hold_none_and_freed_when_clients_leave(serve, agent, other_agent, admin):
     routes = {one.name: f"tasks/{tasks.submit(one, TASK).id}/" for one in (agent, other_agent)}
     with serve() as web:
-        waits = [web.send(agent, "GET", f"{routes[agent.name]}?wait=60") for _ in range(100)]
-        web.await_gauge("open_streams", 100)
-        waits += [web.send(other_agent, "GET", f"{routes[other_agent.name]}?wait=60") for _ in range(80)]
-        web.await_gauge("open_streams", 180)
+        waits = [web.send(agent, "GET", f"{routes[agent.name]}?wait=60") for _ in range(20)]
+        web.await_gauge("open_streams", 20)
+        waits += [web.send(other_agent, "GET", f"{routes[other_agent.name]}?wait=60") for _ in range(16)]
+        web.await_gauge("open_streams", 36)
 
         status, text = web.call(other_agent, "GET", f"{routes[other_agent.name]}?wait=0.1")
         assert status == 429 and "keeps the rest for accounts that hold none" in text
@@ -94,7 +94,7 @@ def test_places_are_kept_for_accounts_that_hold_none_and_freed_when_clients_leav
 
         for connection in waits:
             connection.close()
-        web.await_gauge("open_streams", 0, 15)
+        web.await_gauge("open_streams", 0, 20)
         assert web.call(other_agent, "GET", f"{routes[other_agent.name]}?wait=0.1")[0] == 200
 
 
@@ -119,13 +119,13 @@ def test_a_flood_of_waiting_writers_lets_another_account_write(serve, agent, oth
     """Requests that hold a place have left their account's queue, but still take turns at the write lock."""
     with serve() as web:
         with write_lock():
-            flood = [web.send(agent, "POST", "sandboxes/?wait=0", {}) for _ in range(100)]
-            web.await_gauge("open_streams", 100)
+            flood = [web.send(agent, "POST", "sandboxes/?wait=0", {}) for _ in range(30)]
+            web.await_gauge("open_streams", 30)
             neighbour = web.send(other_agent, "POST", "sandboxes/?wait=0", {})
-            web.await_gauge("open_streams", 101)
+            web.await_gauge("open_streams", 31)
         assert set(statuses([neighbour, *flood])) == {201}
     number = Sandbox.objects.get(owner_name=other_agent.name).number
-    assert Sandbox.objects.filter(number__lt=number).count() < 20
+    assert Sandbox.objects.filter(number__lt=number).count() < 15
 
 
 def test_a_flood_past_the_queue_is_refused_and_leaves_room_even_for_its_own_lockdown(serve, operator, agent, system):

@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING, Annotated, Any
 import typer
 
 from appliance.cli import options
-from appliance.cli.printing import mebibytes, moment, print_table, say_json
+from appliance.cli.printing import byte_size, moment, print_table, say_json
 from appliance.cli.remote import await_running, connect, segment
 from appliance.errors import Problem, TooLarge, Unavailable
 from appliance.logs import printable
@@ -115,7 +115,7 @@ def list_images(as_json: options.Json = False) -> None:
             say_json(one)
         return
     rows = [
-        (one["name"], one["digest"][:19], mebibytes(one["size"]), moment(one["created_at"]), one["origin"])
+        (one["name"], one["digest"][:19], byte_size(one["size"]), moment(one["created_at"]), one["origin"])
         for one in found
     ]
     print_table(("NAME", "DIGEST", "SIZE", "CREATED", "ORIGIN"), rows)

@@ -5,7 +5,7 @@ from typing import Annotated
 import typer
 
 from appliance.cli import options
-from appliance.cli.printing import mebibytes, moment, print_table, say, say_json
+from appliance.cli.printing import byte_size, moment, print_table, say, say_json
 from appliance.cli.remote import connect, segment
 
 upload = typer.Typer(no_args_is_help=True, help="List and delete the files that were sent for tasks and images.")
@@ -23,7 +23,7 @@ def list_uploads(
             say_json(one)
         return
     rows = [
-        (one["id"], one["owner"], mebibytes(one["size"]), moment(one["created_at"]), "yes" if one["in_use"] else "no")
+        (one["id"], one["owner"], byte_size(one["size"]), moment(one["created_at"]), "yes" if one["in_use"] else "no")
         for one in found
     ]
     print_table(("ID", "OWNER", "SIZE", "RECEIVED", "IN USE"), rows)
