@@ -17,6 +17,10 @@ NOTICE = {"type": "string", "description": "Empty, unless it was so already: it 
 WARNINGS = {"type": "array", "items": schemas.STRING, "description": "What is accepted, but is probably a mistake."}
 
 
+def with_optional(reply: schemas.Schema, **fields: schemas.Schema) -> schemas.Schema:
+    return {**reply, "properties": {**reply["properties"], **fields}}
+
+
 @dataclass(frozen=True)
 class Resource:
     """`schema` is its entry in site.yaml, and `shown` the attributes that replies add to that."""
@@ -45,7 +49,7 @@ class Resource:
 
     @property
     def saved_reply(self) -> schemas.Schema:
-        return schemas.complete({**self.reply["properties"], "warnings": WARNINGS})
+        return with_optional(self.reply, warnings=WARNINGS)
 
     def body(self, *required: str, **more: schemas.Schema) -> schemas.Schema:
         # What was read can be sent back as it is, so the fields that only replies have are taken and ignored.
@@ -59,7 +63,9 @@ class Resource:
         return {"name": item.name, **item.document, "version": item.version, **facts}
 
     def saved(self, item: Any, warnings: Iterable[Fault]) -> dict[str, Any]:
-        return {**self.show(item), "warnings": list(map(str, warnings))}
+        """Without warnings, the reply to a save is the same as that to a read."""
+        said = list(map(str, warnings))
+        return {**self.show(item), "warnings": said} if said else self.show(item)
 
     def store(self, caller: Caller, name: str, body: dict[str, Any], version: int | None) -> Response:
         if body.get("name", name) != name:

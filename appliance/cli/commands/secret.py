@@ -33,7 +33,7 @@ def set_value(name: str) -> None:
     value = getpass.getpass(f"Value of {name}: ") if typed else decode(sys.stdin.buffer.read(_MOST_READ))
     reply = client.put(f"secrets/{segment(name)}/value/", {"value": value})
     print(f'secret "{name}" is set; it goes only to {", ".join(reply["send_to"])}')
-    for warning in reply["warnings"]:
+    for warning in reply.get("warnings", ()):
         print(f"fumehood: warning: {warning}", file=sys.stderr)
 
 
