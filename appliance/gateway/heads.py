@@ -45,8 +45,6 @@ class Head:
     def __init__(self, raw: bytes) -> None:
         self.raw = raw
         first, *lines = raw[:-4].removeprefix(b"\r\n").split(b"\r\n")
-        if not raw.count(b"\n") == raw.count(b"\r") == raw.count(b"\r\n"):
-            raise Malformed("a line does not end in CRLF")
         if len(lines) > MAX_FIELDS:
             raise Oversized(f"it has more than {MAX_FIELDS} headers")
         self._read_first_line(first)
@@ -89,12 +87,16 @@ class RequestHead(Head):
     __slots__ = ("method", "target")
 
     def _read_first_line(self, line: bytes) -> None:
+        if not self.raw.count(b"\n") == self.raw.count(b"\r") == self.raw.count(b"\r\n"):
+            raise Malformed("a line does not end in CRLF")
         if not (match := _REQUEST_LINE.fullmatch(line)):
             raise Malformed(_BAD_REQUEST_LINE)
         self.method, self.target, self.modern = match[1].decode(), match[2], match[3] == b"1"
 
 
 class ResponseHead(Head):
+    """Made by `upstream_heads`, which has checked or repaired its bytes."""
+
     __slots__ = ("phrase", "status")
 
     def _read_first_line(self, line: bytes) -> None:
@@ -122,7 +124,7 @@ class HeadReader:
         stop = end if whole else self._limit
         if self._parser:
             self._judge(self._parser, seen[known:stop])
-        elif not could_be_http(seen):
+        elif not (seen.startswith((b"GET /", b"POST /")) or could_be_http(seen)):
             raise Malformed("it is not HTTP; another protocol needs a tcp:// rule")
         elif (line_end := seen.find(b"\n", known if known > 2 else 2, stop)) >= 0:
             if not seen.endswith((b" HTTP/1.1\r", b" HTTP/1.0\r"), 0, line_end):

@@ -1,14 +1,13 @@
 """Reads the head of an upstream's reply as tolerantly as curl and Python do, and gives it one clean form. Pure."""
 
-import contextlib
 import re
 
 from appliance.gateway.heads import MAX_FIELDS, Malformed, Oversized, ResponseHead, header_key
 
 MAX_BYTES = 256 * 1024
 
-_TOKEN = rb"[-!#$%&'*+.^_`|~0-9A-Za-z]+"
-_TEXT = rb"[^\x00-\x08\x0a-\x1f\x7f]*"
+_TOKEN = rb"[-!#$%&'*+.^_`|~0-9A-Za-z]++"
+_TEXT = rb"[\t -~\x80-\xff]*+"
 _CLEAN = re.compile(rb"HTTP/1\.[01] [1-9][0-9][0-9](?: %b)?\r\n(?:%b:%b\r\n)*+\r\n" % (_TEXT, _TOKEN, _TEXT))
 _END = re.compile(rb"\n\r?\n")
 _NAME = re.compile(_TOKEN)
@@ -32,27 +31,30 @@ class ReplyReader:
         """The head and the bytes after it, once it is whole. Raises Malformed or Oversized."""
         known = len(self._seen)
         seen = self._seen = self._seen + data if known else data.lstrip(b"\r\n")
+        if not known and (clean := _CLEAN.match(seen, 0, MAX_BYTES)):  # Nearly every head is clean, and comes whole.
+            return _read_clean(clean[0]), seen[clean.end() :]
         if not b"HTTP/1.".startswith(seen[:7]):
             raise Malformed("it does not begin with a status line")
         if end := _END.search(seen, known - 2 if known > 2 else 0, MAX_BYTES):
-            return _parse(seen[: end.end()]), seen[end.end() :]
+            raw = seen[: end.end()]
+            return _read_clean(raw) if _CLEAN.fullmatch(raw) else ResponseHead(_repaired(raw)), seen[end.end() :]
         if len(seen) >= MAX_BYTES:
             raise Oversized(f"its headers exceed {MAX_BYTES} bytes")
         return None
 
 
-def _parse(raw: bytes) -> ResponseHead:
-    if _CLEAN.fullmatch(raw):
-        with contextlib.suppress(Malformed):
-            head = ResponseHead(raw)
-            length, coding = head.values.get(b"content-length"), head.values.get(b"transfer-encoding")
-            if (length is None or length.isdigit()) if coding is None else _is_plain_chunked(head, coding, length):
-                return head
-    return ResponseHead(_repaired(raw))
-
-
-def _is_plain_chunked(head: ResponseHead, coding: bytes, length: bytes | None) -> bool:
-    return length is None and head.modern and coding.lower() == b"chunked"
+def _read_clean(raw: bytes) -> ResponseHead:
+    """Reads a head whose lines are well formed. Its framing may still need repair."""
+    try:
+        head = ResponseHead(raw)
+    except Malformed:
+        return ResponseHead(_repaired(raw))
+    length, coding = head.values.get(b"content-length"), head.values.get(b"transfer-encoding")
+    if coding is None:
+        plain = length is None or length.isdigit()
+    else:
+        plain = length is None and head.modern and coding.lower() == b"chunked"
+    return head if plain else ResponseHead(_repaired(raw))
 
 
 def _repaired(raw: bytes) -> bytes:

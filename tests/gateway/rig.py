@@ -177,7 +177,8 @@ class Guest:
         assert head.startswith(b"HTTP/1.1 200"), head
         if tls:
             context = context or self.rig.guest_trust
-            context.sslsocket_class = _GuestSocket
+            # Otherwise OpenSSL answers a cut with an alert, which TCP would swallow but a unix socket refuses.
+            context.options |= ssl.OP_IGNORE_UNEXPECTED_EOF
             sock = self.rig.enter_context(context.wrap_socket(sock, server_hostname=sni or host.strip("[]")))
         return Line(self.rig, sock, f"{host}:{port}")
 
@@ -186,15 +187,6 @@ class Guest:
 
     def get(self, server, path="/", **options):
         return self.to(server).ask(path, **options)
-
-
-class _GuestSocket(ssl.SSLSocket):
-    def recv_into(self, *arguments):
-        """Newer OpenSSL answers a cut with an alert. Over TCP that goes unnoticed, but a unix socket refuses it."""
-        try:
-            return super().recv_into(*arguments)
-        except BrokenPipeError:
-            return 0
 
 
 class Line:
