@@ -8,7 +8,7 @@ import struct
 import threading
 import time
 
-from . import accounts, logins
+from . import accounts, logins, nss
 from .additions import Additions
 from .defaults import Defaults
 from .resolver import DEFAULT_RANGE, RESOLVER, Resolver
@@ -84,6 +84,7 @@ class Identity:
                 for name in ("warming", _UNNAMED):
                     self._write_names(name)
                 logins.write(self._additions, {})
+                nss.rehearse()
 
     def _accounts(self) -> list[accounts.Account]:
         """The accounts that commands run as, unless they name another."""

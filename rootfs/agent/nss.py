@@ -1,6 +1,7 @@
 """Adds trusted roots to an account's NSS database, which is the only store that Chromium reads on Linux."""
 
 import contextlib
+import functools
 import hashlib
 import os
 import sqlite3
@@ -37,12 +38,19 @@ def trust(additions: Additions, account: Account, certificates: list[bytes]) -> 
     path = f"{folder}/cert9.db"
     new = [name for name in (os.path.dirname(folder), folder, path) if not os.path.lexists(name)]
     with contextlib.suppress(sqlite3.Error):
-        additions.write(path, _database(read(path), certificates))
+        additions.write(path, _database(read(path), *certificates))
         for name in new:
             os.chown(name, account.uid, account.gid)
 
 
-def _database(earlier: bytes | None, certificates: list[bytes]) -> bytes:
+def rehearse() -> None:
+    """Runs SQLite once ahead of time. Its first run is most of what `trust` costs."""
+    _database(None, bytes.fromhex("300c300a" + "3000" * 5))  # The outline of a certificate.
+    _database.cache_clear()
+
+
+@functools.lru_cache(maxsize=1)  # Most accounts have no database yet, and get the same one.
+def _database(earlier: bytes | None, *certificates: bytes) -> bytes:
     with contextlib.closing(sqlite3.connect(":memory:", isolation_level=None)) as database:
         if earlier:
             database.deserialize(earlier)
