@@ -9,6 +9,7 @@ import time
 from collections import defaultdict
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
+from functools import partial
 
 from django.conf import settings
 
@@ -16,9 +17,12 @@ from appliance import hangups, heartbeat
 from appliance.unixsockets import short_name
 
 HANGUP_SECONDS = 0.5
+CROWD = 32  # More than this many who wait for one topic are a crowd.
+CROWD_SPACING = 0.02
 
 _lock = threading.Lock()
 _subscribers: defaultdict[str, list[Callable[[], None]]] = defaultdict(list)
+_last_wake = 0.0
 
 
 def ring(topic: str, *processes: str) -> None:
@@ -69,26 +73,51 @@ def subscribe(topic: str, callback: Callable[[], None]) -> None:
 def watching(*topics: str) -> Iterator[Callable[[float], bool]]:
     """Yield `wait(seconds)`, which returns early for any bell rung since the block began or it last returned.
 
-    In a request, `wait` raises once the client has hung up.
+    In a request, `wait` raises once the client has hung up. In a crowd it may return a few seconds late, unless a bell
+    that concerns only a few is rung.
     """
-    rung = threading.Event()
+    rung, rung_for_few = threading.Event(), threading.Event()
+
+    def hear(topic: str) -> None:
+        if len(_subscribers.get(topic, ())) <= CROWD:
+            rung_for_few.set()
+        rung.set()
 
     def wait(seconds: float) -> bool:
-        deadline = time.monotonic() + seconds
-        while True:
-            heard = rung.wait(min(deadline - time.monotonic(), HANGUP_SECONDS))
-            hangups.check()
-            if heard or time.monotonic() >= deadline:
-                rung.clear()
-                return heard
+        _wait(rung, seconds)
+        if not rung_for_few.is_set() and max(len(_subscribers[topic]) for topic in topics) > CROWD:
+            _wait(rung_for_few, _crowd_delay())
+        heard = rung.is_set()
+        rung_for_few.clear()
+        rung.clear()
+        return heard
 
-    for topic in topics:
-        subscribe(topic, rung.set)
+    callbacks = {topic: partial(hear, topic) for topic in topics}
+    for topic, callback in callbacks.items():
+        subscribe(topic, callback)
     try:
         yield wait
     finally:
         with _lock:
-            for topic in topics:
-                _subscribers[topic].remove(rung.set)
+            for topic, callback in callbacks.items():
+                _subscribers[topic].remove(callback)
                 if not _subscribers[topic]:
                     del _subscribers[topic]
+
+
+def _wait(event: threading.Event, seconds: float) -> None:
+    deadline = time.monotonic() + seconds
+    while True:
+        heard = event.wait(min(deadline - time.monotonic(), HANGUP_SECONDS))
+        hangups.check()
+        if heard or time.monotonic() >= deadline:
+            return
+
+
+def _crowd_delay() -> float:
+    """Have a crowd wake one by one. Each reads the database, and all at once would starve a lockdown of the CPU."""
+    global _last_wake
+    with _lock:
+        now = time.monotonic()
+        _last_wake = max(now, _last_wake + CROWD_SPACING)
+        return _last_wake - now

@@ -96,7 +96,7 @@ def drain(
     while not lift and (left := Sandbox.objects.filter(kind=Kind.TASK, state__in=UNFINISHED).count()):
         if time.monotonic() >= deadline:
             raise Unavailable(
-                f"{left} tasks are unfinished after {timeout} s; `fumehood drain --lift` takes work again"
+                f"tasks still unfinished after {timeout} s: {left}; `fumehood drain --lift` takes work again"
             )
         time.sleep(0.5)
     print("The appliance takes new work." if lift else "The appliance is drained.")
