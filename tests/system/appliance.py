@@ -19,9 +19,11 @@ from appliance.machines import launcher
 from appliance.machines.client import Launcher
 from appliance.machines.host import choose_runtime
 from tests.machines.launchers import eventually
+from tests.namespaces.runtime import unpacked_base
 from tests.system import templates
 
 FUMEHOOD = (sys.executable, "-m", "appliance.cli")
+WITHOUT_VMS = (sys.executable, "-P", str(Path(__file__).parents[1] / "namespaces" / "fumehood.py"))
 KEPT_SETTINGS = ("FUMEHOOD_CACHE", "FUMEHOOD_GUEST", "FUMEHOOD_FIRECRACKER", "FUMEHOOD_RUNTIME")
 EVERYTHING = {"permissions": ["tasks.submit", "sandboxes.create"], "profiles": "*", "secrets": "*", "images": "*"}
 
@@ -94,10 +96,11 @@ def _argv(command):
 class Appliance:
     """`settings` are FUMEHOOD_* variables without the prefix. Leaving the `with` block removes all of it.
 
-    Unless `cold`, it starts with a template for the default size.
+    Unless `cold`, it starts with a template for the default size. Without `real_vms`, its sandboxes are namespaces.
     """
 
-    def __init__(self, *arguments, command=FUMEHOOD, root=None, cold=False, **settings):
+    def __init__(self, *arguments, command=None, root=None, cold=False, real_vms=True, **settings):
+        command = command or (FUMEHOOD if real_vms else WITHOUT_VMS)
         self.scratch = Path(tempfile.mkdtemp(prefix="fumehood-"))
         self.scratch.chmod(0o755)
         self.layout = Layout(root or self.scratch / "data")
@@ -114,7 +117,9 @@ class Appliance:
             **{f"FUMEHOOD_{name}": str(value) for name, value in {"POOL_SIZE": 0, **settings}.items()},
         }
         self.process = None
-        if not cold and choose_runtime(self.env.get("FUMEHOOD_RUNTIME", "auto")) == "qemu":
+        if not real_vms:
+            unpacked_base()  # Here, and not in the launcher, so that a host that cannot run it fails with the reason.
+        elif not cold and choose_runtime(self.env.get("FUMEHOOD_RUNTIME", "auto")) == "qemu":
             templates.lend(self.layout)
 
     def __enter__(self):
