@@ -170,7 +170,8 @@ class Sandbox(models.Model):
             seconds = {
                 name: round(max((end - start).total_seconds(), 0), 4) for name, start, end in spans if start and end
             }
-        return {phase: seconds.get(phase) for phase in PHASES.values()}
+        # Programs add up the timings of finished work, so work that was never paused has 0 for that, and no null.
+        return {phase: seconds.get(phase, 0 if phase == "paused" else None) for phase in PHASES.values()}
 
     @property
     def running_seconds(self) -> float:

@@ -11,7 +11,7 @@ from appliance.errors import Conflict, Forbidden, Unavailable
 from appliance.sandboxes import host, services, tasks, transitions, work
 from appliance.sandboxes.models import Sandbox
 from appliance.sandboxes.states import FINAL, MOVES, UNFINISHED, State
-from appliance.sandboxes.worker import pool
+from appliance.sandboxes.worker import pool, steps
 from tests.accounts import CODER, make_caller
 from tests.sandboxes.support import paused, running, start
 
@@ -101,7 +101,7 @@ def test_the_first_start_stays_and_the_times_add_up(agent, api, worker, clock):
 def test_a_row_from_before_timings_were_summed_keeps_its_times():
     at = [timezone.now() + timedelta(seconds=seconds) for seconds in (0, 1, 3, 7)]
     row = Sandbox(created_at=at[0], claimed_at=at[1], started_at=at[2], ended_at=at[3])
-    assert row.timings == {"queued": 1, "starting": 2, "running": 4, "paused": None}
+    assert row.timings == {"queued": 1, "starting": 2, "running": 4, "paused": 0}
 
 
 @pytest.mark.parametrize("then", ["paused", "destroyed", "timed_out"])
@@ -110,7 +110,7 @@ def test_copies_run_whatever_their_parent_does_next(agent, worker, then):
     worker.settle(parent)
     files, copies = parent.vm_id, services.fork(agent, parent.id, 3)
     if then == "paused":
-        services.pause(agent, parent.id)
+        steps.pause_sandbox.call_local(services.pause(agent, parent.id).id)
     elif then == "destroyed":
         work.end(agent, "sandbox", parent.id)
     else:

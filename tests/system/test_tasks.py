@@ -69,7 +69,8 @@ def test_files_go_in_and_artifacts_come_out(agent):
         artifacts=["out/*"],
     )
     assert result.state == "succeeded", result
-    assert artifacts(agent, result.id) == {"out/ü.txt": b"text\ntar\n", "out/raw.bin": bytes(range(256)) * 8192}
+    files = {"out/ü.txt": b"text\ntar\n", "out/raw.bin": bytes(range(256)) * 8192}
+    assert artifacts(agent, result.id) == files | {"out/zero": b""}  # The link is listed, and the device is not read.
     reply = agent.request("GET", f"tasks/{result.id}/artifacts/out/raw.bin")
     assert reply.headers["Content-Disposition"] == 'attachment; filename="raw.bin"'
     with pytest.raises(NotFound):
