@@ -1,6 +1,13 @@
+import os
+import sys
+
 import pytest
 
 pytest_plugins = ["tests.accounts", "tests.system.fixtures"]
+
+# Many containers set this. The tests start hundreds of Python processes, and each would compile the project again.
+os.environ.pop("PYTHONDONTWRITEBYTECODE", None)
+sys.dont_write_bytecode = False
 
 
 @pytest.fixture(scope="session")
