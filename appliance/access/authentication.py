@@ -6,7 +6,7 @@ import re
 import threading
 import time
 from collections.abc import Hashable
-from contextlib import suppress
+from contextlib import nullcontext, suppress
 from datetime import timedelta
 
 from django.db import DatabaseError
@@ -48,6 +48,8 @@ class Buckets:
 
 
 _buckets = Buckets()
+# A burst cannot be queued by account before its tokens are known. It waits here, so that a lockdown can overtake it.
+_lookup = threading.Lock()
 
 
 def host_rate() -> int:
@@ -61,7 +63,8 @@ def digest(digits: str) -> str:
 def authenticate(text: str, source: str = "") -> Caller:
     """Raises Unauthenticated, RateLimited (with `retry_after`), or Forbidden for a suspended or deactivated account."""
     match = _TOKEN.fullmatch(text.strip())
-    token = Token.objects.select_related("account__role").filter(digest=digest(match[1])).first() if match else None
+    with nullcontext() if concurrency.is_urgent() else _lookup:
+        token = Token.objects.select_related("account__role").filter(digest=digest(match[1])).first() if match else None
     return admit(token, source)
 
 
