@@ -5,10 +5,8 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import Any
 
-from appliance import environment
-from appliance.errors import Invalid
+from appliance.environment import host_settings
 
-DEFAULT_MIB_PER_HOUR = 1024
 ROW_BYTES = 400  # An event's short fields, its hash and its entries in the indexes take about this much.
 _HOUR = 3600
 _SECONDS_BETWEEN_ALERTS = 600
@@ -32,7 +30,7 @@ class _Bucket:
 class AuditQuota:
     """A token bucket of bytes for each account, which holds one hour's worth. It is not thread-safe."""
 
-    def __init__(self, mib_per_hour: float = DEFAULT_MIB_PER_HOUR, clock: Callable[[], float] = time.monotonic) -> None:
+    def __init__(self, mib_per_hour: float, clock: Callable[[], float] = time.monotonic) -> None:
         self.why = (
             f"this account adds more than {mib_per_hour:g} MiB an hour to the audit trail"
             " (FUMEHOOD_AUDIT_MIB_PER_HOUR), so it must slow down"
@@ -42,9 +40,7 @@ class AuditQuota:
 
     @classmethod
     def configured(cls) -> "AuditQuota":
-        if not (mib_per_hour := environment.number("AUDIT_MIB_PER_HOUR", DEFAULT_MIB_PER_HOUR)):
-            raise Invalid("FUMEHOOD_AUDIT_MIB_PER_HOUR must be more than 0")
-        return cls(mib_per_hour)
+        return cls(host_settings.AUDIT_MIB_PER_HOUR)
 
     def exceeded(self, account: str) -> bool:
         bucket = self._buckets.get(account)

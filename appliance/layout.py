@@ -6,7 +6,7 @@ import pwd
 from dataclasses import dataclass
 from pathlib import Path
 
-from appliance import environment
+from appliance.environment import host_settings
 from appliance.errors import Invalid
 
 INSTALLED_ROOT = Path("/var/lib/fumehood")
@@ -43,7 +43,7 @@ class Owners:
     @classmethod
     def configured(cls) -> "Owners | None":
         """With FUMEHOOD_USERS=NAME: the users NAME-web, NAME-worker and NAME-gateway, and the group NAME."""
-        name = environment.text("USERS")
+        name = host_settings.USERS
         if not name:
             return None
         try:
@@ -82,7 +82,7 @@ class Layout:
     @classmethod
     def configured(cls) -> "Layout":
         """FUMEHOOD_DATA, else the user's own data folder."""
-        return cls(Path(environment.text("DATA") or _user_folder("XDG_DATA_HOME", ".local/share")))
+        return cls(Path(host_settings.DATA or _user_folder("XDG_DATA_HOME", ".local/share")))
 
     def create(self, owners: Owners | None = None) -> None:
         self.root.mkdir(mode=0o700, parents=True, exist_ok=True)
@@ -99,7 +99,7 @@ class Layout:
 
 def cache_folder() -> Path:
     """Where built images and downloads are kept, outside any data folder."""
-    return Path(environment.text("CACHE") or _user_folder("XDG_CACHE_HOME", ".cache"))
+    return Path(host_settings.CACHE or _user_folder("XDG_CACHE_HOME", ".cache"))
 
 
 def latest_pointer() -> Path:

@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from appliance import environment
+from appliance.environment import host_settings
 from appliance.layout import Layout
 
 LAYOUT = Layout.configured()
@@ -25,7 +25,7 @@ DATABASES: dict[str, dict[str, Any]] = {
         "NAME": LAYOUT.database,
         "CONN_MAX_AGE": None,
         "OPTIONS": {
-            "timeout": environment.number("DATABASE_WAIT", 10),
+            "timeout": host_settings.DATABASE_WAIT,
             "transaction_mode": "IMMEDIATE",
             "init_command": "PRAGMA journal_mode=WAL; PRAGMA synchronous=FULL; PRAGMA journal_size_limit=16777216",
         },
@@ -42,5 +42,5 @@ LOGGING = {
     "formatters": {"plain": {"()": "appliance.logs.Formatter"}},
     "handlers": {"stderr": {"class": "logging.StreamHandler", "formatter": "plain"}},
     "root": {"handlers": ["stderr"], "level": "WARNING"},
-    "loggers": {"django.request": {"level": "ERROR"}, "appliance": {"level": environment.text("LOG_LEVEL", "WARNING")}},
+    "loggers": {"django.request": {"level": "ERROR"}, "appliance": {"level": host_settings.LOG_LEVEL}},
 }

@@ -7,8 +7,9 @@ from typing import Any
 from django.core.wsgi import get_wsgi_application
 from gunicorn.app.base import BaseApplication
 
-from appliance import environment, hangups
+from appliance import hangups
 from appliance.access import concurrency
+from appliance.environment import host_settings
 from appliance.store import bells
 from webui.api import streams, unparsed
 
@@ -27,7 +28,7 @@ class Server(BaseApplication):
         super().__init__()
 
     def load_config(self) -> None:
-        threads = streams.MOST + concurrency.MOST_WAITING + environment.integer("WEB_THREADS", 32)
+        threads = streams.MOST + concurrency.MOST_WAITING + host_settings.WEB_THREADS
         options = {
             "bind": f"127.0.0.1:{self.port}",
             "worker_class": "webui.server.Worker",
@@ -57,4 +58,4 @@ class Server(BaseApplication):
 
 
 def main() -> None:
-    Server(environment.port()).run()
+    Server(host_settings.PORT).run()

@@ -3,7 +3,7 @@
 import secrets
 from datetime import timedelta
 
-from appliance import environment
+from appliance.environment import host_settings
 from appliance.settings import *  # noqa: F403
 from appliance.settings import INSTALLED_APPS, LAYOUT, LOGGING
 from webui.api.settings import *  # noqa: F403
@@ -48,7 +48,7 @@ MIDDLEWARE = [
 ROOT_URLCONF = "webui.urls"
 
 # Installed, nginx is in front and the site may give the appliance any name. Otherwise only this host can connect.
-_INSTALLED = environment.text("HTTPS") == "1"
+_INSTALLED = host_settings.HTTPS
 ALLOWED_HOSTS = ["*"] if _INSTALLED else [".localhost", "127.0.0.1", "[::1]"]
 SECURE_PROXY_SSL_HEADER = ("HTTP_X_FORWARDED_PROTO", "https") if _INSTALLED else None
 SECURE_SSL_REDIRECT = SECURE_HSTS_INCLUDE_SUBDOMAINS = SECURE_HSTS_PRELOAD = _INSTALLED

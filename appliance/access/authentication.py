@@ -12,12 +12,12 @@ from datetime import timedelta
 from django.db import DatabaseError
 from django.utils import timezone
 
-from appliance import environment
 from appliance.access import concurrency, trail_quota
 from appliance.access.callers import Caller
 from appliance.access.concurrency import RateLimited
 from appliance.access.models import Token
 from appliance.audit import chain
+from appliance.environment import host_settings
 from appliance.errors import Forbidden, Unauthenticated
 from appliance.store.transactions import waiting_at_most, write_lock
 
@@ -53,7 +53,7 @@ _lookup = threading.Lock()
 
 
 def host_rate() -> int:
-    return max(environment.integer("REQUESTS_PER_MINUTE", 30_000), 1)
+    return max(host_settings.REQUESTS_PER_MINUTE, 1)
 
 
 def digest(digits: str) -> str:

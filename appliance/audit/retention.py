@@ -8,10 +8,11 @@ from pathlib import Path
 
 from django.conf import settings
 
-from appliance import durable, environment
+from appliance import durable
 from appliance.audit import batches, chain, export, forwarding, tallies
 from appliance.audit.models import Event, Span
 from appliance.audit.signatures import Ledger, Signed
+from appliance.environment import host_settings
 from appliance.layout import Layout
 from appliance.store.models import Setting
 
@@ -24,7 +25,7 @@ _RETRY_AFTER = 24 * 3600
 
 def floor_days() -> int:
     """The least that this host keeps, whatever the database says."""
-    return environment.integer("AUDIT_MIN_DAYS", 30)
+    return host_settings.AUDIT_MIN_DAYS
 
 
 def days() -> int:

@@ -11,8 +11,9 @@ from urllib.parse import urlsplit
 
 import httpx
 
-from appliance import environment, errors
+from appliance import errors
 from appliance.cli.host import local_layout
+from appliance.environment import host_settings
 from appliance.errors import Fault, Invalid, Problem, Unauthenticated, Unavailable
 from appliance.tls import client_context
 
@@ -47,7 +48,7 @@ class Client:
     def configured(cls) -> "Client":
         """FUMEHOOD_URL and FUMEHOOD_TOKEN, each else from the appliance on this host."""
         layout = local_layout()
-        url, token = environment.text("URL"), environment.text("TOKEN")
+        url, token = host_settings.URL, host_settings.TOKEN
         if not token and "FUMEHOOD_TOKEN" in os.environ:
             # A failed `export FUMEHOOD_TOKEN=$(...)` must not leave an agent's command running as the admin.
             raise Unauthenticated("FUMEHOOD_TOKEN is set but empty; give it a token, or unset it")
@@ -136,7 +137,7 @@ def _read(path: Path) -> str:
 def _trust() -> ssl.SSLContext:
     """The system's roots, and the certificate in the file FUMEHOOD_CA."""
     context = client_context()
-    if path := environment.text("CA"):
+    if path := host_settings.CA:
         try:
             context.load_verify_locations(path)
         except OSError as error:

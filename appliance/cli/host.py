@@ -1,17 +1,20 @@
 """What host commands share: they touch the data folder, and so need Django."""
 
 import os
+import sys
 from pathlib import Path
 
 from appliance import environment
+from appliance.environment import host_settings
 from appliance.errors import Unavailable
 from appliance.layout import INSTALLED_ROOT, Layout, latest_pointer
+from appliance.logs import printable
 from appliance.privileges import leave_root
 
 
 def local_layout() -> Layout:
     """The data folder of the appliance on this host: FUMEHOOD_DATA, the installed one, or the latest `up`'s."""
-    if not environment.text("DATA"):
+    if not host_settings.DATA:
         for folder in (latest_pointer(), INSTALLED_ROOT):
             if os.path.isdir(folder / "db"):
                 return Layout(Path(os.path.realpath(folder)))
@@ -29,3 +32,10 @@ def setup_django(layout: Layout | None = None, settings: str = "webui.settings")
     os.environ["DJANGO_SETTINGS_MODULE"] = settings
     os.umask(0o007)
     django.setup()
+
+
+def check_settings() -> None:
+    """Warn of each mistyped FUMEHOOD_ name, and raise Invalid if a setting has a bad value."""
+    for warning in environment.unknown_names():
+        print(f"fumehood: {printable(warning)}", file=sys.stderr)
+    environment.check()

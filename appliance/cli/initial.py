@@ -5,9 +5,9 @@ import secrets
 import sys
 from pathlib import Path
 
-from appliance import environment
 from appliance.cli.host import setup_django
 from appliance.durable import write_whole
+from appliance.environment import host_settings
 from appliance.errors import Conflict, Unavailable
 from appliance.images import build_guest, install_guest
 from appliance.layout import Layout, Owners
@@ -21,7 +21,7 @@ def initialise(layout: Layout) -> None:
     if not layout.session_key.exists():
         write_whole(layout.session_key, secrets.token_urlsafe(50), owner=owners.web if owners else -1)
     base_digest, base_size = install_guest(layout, guest), guest.base_image.stat().st_size
-    write_whole(layout.url, f"http://127.0.0.1:{environment.port()}\n", 0o644)
+    write_whole(layout.url, f"http://127.0.0.1:{host_settings.PORT}\n", 0o644)
 
     setup_django(layout)
     # SQLite would make these 0640 and give its journals the same mode, but all three users write them.

@@ -10,10 +10,11 @@ from weakref import WeakValueDictionary
 from django.db.models import TextField
 from django.db.models.functions import Cast
 
-from appliance import environment, policy
+from appliance import policy
 from appliance.access import references
 from appliance.egress import mirrors
 from appliance.egress.models import BUILT_IN_PROFILES, Profile, Secret
+from appliance.environment import host_settings
 from appliance.errors import Fault, Invalid
 from appliance.policy.profiles import unite
 from appliance.store.models import Setting
@@ -154,10 +155,7 @@ def trusted_cas() -> list[str]:
 
 def own_ports() -> frozenset[int]:
     """The appliance's own ports, which no rule can open."""
-    more = environment.text("OWN_PORTS").replace(",", " ").split()
-    if not all(port.isdecimal() for port in more):
-        raise Invalid(f"FUMEHOOD_OWN_PORTS must list port numbers, not {environment.text('OWN_PORTS')!r}")
-    return frozenset({environment.port(), *map(int, more)})
+    return frozenset({host_settings.PORT, *host_settings.OWN_PORTS})
 
 
 def profile_names() -> list[str]:

@@ -12,7 +12,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 import rootfs
-from appliance import environment
+from appliance.environment import host_settings
 from appliance.errors import Unavailable
 from appliance.images.cache import Progress, fingerprint
 from appliance.machines.programs import find_program
@@ -59,7 +59,7 @@ def sources() -> list[str]:
 
     With neither, the list is empty and mmdebstrap takes its own default.
     """
-    main, security = environment.text("DEBIAN_MIRROR"), environment.text("DEBIAN_SECURITY_MIRROR")
+    main, security = host_settings.DEBIAN_MIRROR, host_settings.DEBIAN_SECURITY_MIRROR
     if not main:
         mirrors = _host_mirrors()
         main, security = mirrors.get("Debian", ""), security or mirrors.get("Debian-Security", "")

@@ -9,7 +9,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 import rootfs
-from appliance import environment
+from appliance.environment import host_settings
 from appliance.errors import Invalid, Unavailable
 from appliance.images import debian, kernel
 from appliance.images.cache import Progress, cached, fingerprint, silent
@@ -78,7 +78,7 @@ class GuestFiles:
 
 def build_guest(progress: Progress = silent) -> GuestFiles:
     """The folder that FUMEHOOD_GUEST names, else the cached build, made first if its inputs have changed."""
-    if prebuilt := environment.text("GUEST"):
+    if prebuilt := host_settings.GUEST:
         return GuestFiles.load(Path(prebuilt).absolute())
     system = _debian_root(debian.Recipe.named("system", "essential"), progress)
     base = _debian_root(debian.Recipe.named("base", "apt"), progress)

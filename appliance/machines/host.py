@@ -7,7 +7,7 @@ import shutil
 from dataclasses import dataclass
 from pathlib import Path
 
-from appliance import environment
+from appliance.environment import host_settings
 from appliance.errors import Invalid, Unavailable, nearest
 from appliance.machines import cgroups
 from appliance.machines.firecracker import Firecracker
@@ -60,7 +60,7 @@ def open_runtime(setting: str) -> Runtime:
 def firecracker_folder() -> Path | None:
     """FUMEHOOD_FIRECRACKER, else the folder on PATH that has the jailer; None unless it has both programs."""
     jailer = shutil.which("jailer")
-    name = environment.text("FIRECRACKER", os.path.dirname(jailer or ""))
+    name = host_settings.FIRECRACKER or os.path.dirname(jailer or "")
     whole = name and all(os.access(Path(name) / program, os.X_OK) for program in ("firecracker", "jailer"))
     return Path(name).absolute() if whole else None
 
@@ -86,7 +86,7 @@ def kvm() -> Fact:
 
 
 def _firecracker() -> Fact:
-    folder, named = firecracker_folder(), environment.text("FIRECRACKER")
+    folder, named = firecracker_folder(), host_settings.FIRECRACKER
     found = f"in {folder}" if folder else f"firecracker and jailer are not both {f'in {named}' if named else 'on PATH'}"
     remedy = "install from a bundle, or name a folder that has the makers' two programs in FUMEHOOD_FIRECRACKER"
     return Fact("Firecracker", "firecracker", bool(folder), found, remedy)

@@ -17,7 +17,8 @@ import time
 from collections.abc import Iterator
 from typing import Any
 
-from appliance import environment, logs
+from appliance import logs
+from appliance.environment import host_settings
 from appliance.errors import Conflict, Problem, Unavailable
 from appliance.layout import Layout, Owners
 from appliance.machines import host, wire
@@ -39,9 +40,9 @@ def main() -> None:
     if not logging.getLogger().handlers:
         handler = logging.StreamHandler()
         handler.setFormatter(logs.Formatter())
-        logging.basicConfig(level=environment.text("LOG_LEVEL", "WARNING").upper(), handlers=[handler])
+        logging.basicConfig(level=host_settings.LOG_LEVEL, handlers=[handler])
     layout, owners = Layout.configured(), Owners.configured()
-    runtime = host.open_runtime(environment.text("RUNTIME", "auto"))
+    runtime = host.open_runtime(host_settings.RUNTIME)
     most = resource.getrlimit(resource.RLIMIT_NOFILE)[1]
     resource.setrlimit(resource.RLIMIT_NOFILE, (most, most))
     resource.setrlimit(resource.RLIMIT_CORE, (0, 0))  # A VM's core file would be its guest's memory.

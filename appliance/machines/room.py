@@ -6,7 +6,7 @@ import threading
 from collections.abc import Iterator
 from pathlib import Path
 
-from appliance import environment
+from appliance.environment import host_settings
 from appliance.errors import Unavailable
 from appliance.machines.model import Shape
 
@@ -26,7 +26,7 @@ class Room:
     """The free space of a folder's disk, less the audit trail's reserve and what work under way may yet write."""
 
     def __init__(self, folder: Path) -> None:
-        self._folder, self._reserve = folder, environment.integer("RESERVE_MIB", 128) * MIB
+        self._folder, self._reserve = folder, host_settings.RESERVE_MIB * MIB
         self._claimed = 0
         self._released = threading.Condition()
 

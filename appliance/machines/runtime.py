@@ -4,7 +4,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Protocol
 
-from appliance import environment
+from appliance.environment import host_settings
 from appliance.machines.cell import Cell
 from appliance.machines.model import Shape
 
@@ -21,8 +21,8 @@ class DiskRate:
 
     @classmethod
     def configured(cls) -> "DiskRate":
-        mib = environment.integer("DISK_MIB_PER_SECOND", 200)
-        return cls(mib << 20, environment.integer("DISK_OPERATIONS_PER_SECOND", 10_000))
+        mib = host_settings.DISK_MIB_PER_SECOND
+        return cls(mib << 20, host_settings.DISK_OPERATIONS_PER_SECOND)
 
 
 def same_series(version: str, other: str) -> bool:

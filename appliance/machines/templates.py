@@ -3,13 +3,13 @@
 import contextlib
 import time
 
-from appliance import environment
+from appliance.environment import host_settings
 from appliance.machines.client import Launcher, LauncherDown, Shape
 from appliance.machines.guest import Guest
 
 
 def boot_seconds() -> float:
-    return environment.number("BOOT_SECONDS", 180)
+    return host_settings.BOOT_SECONDS
 
 
 def build_template(launcher: Launcher, vm_id: str, shape: Shape) -> None:

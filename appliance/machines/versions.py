@@ -7,7 +7,8 @@ import shutil
 import tempfile
 from pathlib import Path
 
-from appliance import durable, environment
+from appliance import durable
+from appliance.environment import host_settings
 from appliance.errors import Unavailable
 from appliance.machines.firecracker import PROGRAMS, Firecracker
 from appliance.machines.runtime import Runtime, same_series
@@ -28,7 +29,7 @@ class Versions:
             return
         self._keep(self._current)
         wanted = needed - {self._current.version}
-        offered = [Path(name) for name in environment.text("OLD_FIRECRACKER").split(os.pathsep) if name]
+        offered = [Path(name) for name in host_settings.OLD_FIRECRACKER.split(os.pathsep) if name]
         for source in [*self._folder.glob("[0-9]*"), *offered]:
             if wanted and (found := _open(source)) and found.version in wanted:
                 self._earlier[found.version] = self._keep(found)

@@ -6,9 +6,9 @@ from typing import Any, NamedTuple
 
 from django.conf import settings
 
-from appliance import environment
 from appliance.access import bounds
 from appliance.access.models import Role
+from appliance.environment import host_settings
 from appliance.errors import Unavailable
 from appliance.machines.client import Launcher
 from appliance.machines.guest import Guest
@@ -28,8 +28,7 @@ def guest(vm_id: str, patience: float = 30.0) -> Guest:
 
 def memory_budget_mib() -> int:
     """The memory that all VMs together may be promised."""
-    total = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE") // MIB
-    return environment.integer("MEMORY_MIB", total - max(512, total // 10))
+    return host_settings.MEMORY_MIB
 
 
 def limits() -> dict[str, int]:
@@ -37,11 +36,11 @@ def limits() -> dict[str, int]:
     return {
         "vcpus": min(os.cpu_count() or 1, 32),
         "memory_mib": memory_budget_mib() - VM_OVERHEAD_MIB,
-        "disk_mib": environment.integer("MAX_DISK_MIB", 65536),
-        "timeout": environment.integer("MAX_TIMEOUT", 7 * 86400),
-        "concurrent": environment.integer("MAX_RUNNING", 128),
-        "queued": environment.integer("MAX_QUEUED", 1000),
-        "paused_mib": environment.integer("MAX_PAUSED_MIB", 32768),
+        "disk_mib": host_settings.MAX_DISK_MIB,
+        "timeout": host_settings.MAX_TIMEOUT,
+        "concurrent": host_settings.MAX_RUNNING,
+        "queued": host_settings.MAX_QUEUED,
+        "paused_mib": host_settings.MAX_PAUSED_MIB,
     }
 
 
@@ -61,12 +60,12 @@ def in_force(role: Role) -> InForce:
 
 def starting_limit() -> int:
     """How many VMs start at once. More would only share the same processors."""
-    return environment.integer("MAX_STARTING", min(max(2, os.cpu_count() or 1), 16)) or 1
+    return host_settings.MAX_STARTING or 1
 
 
 def lack_of_room(needed: int = 0) -> str:
     """Why the data disk cannot take `needed` more bytes, or nothing. The reserve is for the audit trail."""
-    free, reserve = shutil.disk_usage(settings.LAYOUT.root).free, environment.integer("RESERVE_MIB", 128)
+    free, reserve = shutil.disk_usage(settings.LAYOUT.root).free, host_settings.RESERVE_MIB
     if free - needed >= reserve * MIB:
         return ""
     why = f"the appliance's data disk is full: {free // MIB} MiB are free, and it keeps {reserve} MiB in reserve"

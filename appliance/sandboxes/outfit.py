@@ -1,19 +1,14 @@
 """What a guest is told about itself before a workload runs. No secret's value is among it."""
 
-from contextlib import suppress
-from ipaddress import IPv4Network
-
 from django.conf import settings
 
-from appliance import environment
 from appliance.audit import chain
 from appliance.egress import grants
-from appliance.errors import Invalid
+from appliance.environment import host_settings
 from appliance.machines.guest import Guest, OldAgent
 from appliance.sandboxes.models import Sandbox
 
 # Programs treat these in ways of their own, so a connection to one would never reach the gateway.
-_UNFIT = tuple(map(IPv4Network, ["0.0.0.0/8", "127.0.0.0/8", "169.254.0.0/16", "224.0.0.0/3"]))
 
 
 def placeholders(sandbox: Sandbox, profile: grants.Effective | None = None) -> dict[str, str]:
@@ -22,23 +17,9 @@ def placeholders(sandbox: Sandbox, profile: grants.Effective | None = None) -> d
     return {secret.env: sandbox.placeholder(secret.name) for secret in secrets if secret.env}
 
 
-def stand_in_range() -> str | None:
-    """The addresses that names resolve to inside a guest, if the site has chosen them."""
-    if not (text := environment.text("STAND_IN_RANGE")):
-        return None
-    with suppress(ValueError):
-        network = IPv4Network(text)
-        if 8 <= network.prefixlen <= 22 and not any(map(network.overlaps, _UNFIT)):
-            return str(network)
-    raise Invalid(
-        "FUMEHOOD_STAND_IN_RANGE must be an IPv4 range from /8 to /22, such as 198.18.0.0/15, outside "
-        f"{', '.join(map(str, _UNFIT))}; not {text!r}"
-    )
-
-
 def prepare(guest: Guest, sandbox: Sandbox) -> None:
     try:
-        _prepare(guest, sandbox, stand_in_range())
+        _prepare(guest, sandbox, host_settings.STAND_IN_RANGE)
     except OldAgent as lack:  # It resumes all the same, with the range that it has.
         _prepare(guest, sandbox, None)
         detail = {"why": str(lack)}

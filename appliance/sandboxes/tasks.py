@@ -8,9 +8,10 @@ from typing import Any
 from django.db import connection, transaction
 from django.db.models import Count, Sum
 
-from appliance import environment, schemas
+from appliance import schemas
 from appliance.access import bounds
 from appliance.access.callers import Caller, guarded
+from appliance.environment import host_settings
 from appliance.errors import Conflict, Fault, Invalid, TooMany
 from appliance.sandboxes import host, keywords, requests, transitions, uploads, work
 from appliance.sandboxes.models import InputFile, Kind, Sandbox, Upload
@@ -60,7 +61,7 @@ def submit(caller: Caller, request: Mapping[str, Any], idempotency_key: str = ""
 
 
 def _require_place_in_queue(caller: Caller, task: Sandbox) -> None:
-    most, most_mib = bounds.limit(caller.role, "queued", host.limits()) or 0, environment.integer("MAX_QUEUED_MIB", 64)
+    most, most_mib = bounds.limit(caller.role, "queued", host.limits()) or 0, host_settings.MAX_QUEUED_MIB
     held = work.own_rows(caller, Kind.TASK, State.QUEUED).aggregate(tasks=Count("pk"), size=Sum("request_bytes"))
     if held["tasks"] >= most:
         limit = f"{most} queued tasks"

@@ -7,8 +7,8 @@ from typing import Any
 from django.db import transaction
 from django.utils import timezone
 
-from appliance import environment
 from appliance.audit import chain
+from appliance.environment import host_settings
 from appliance.sandboxes.models import BULKY, Sandbox
 from appliance.sandboxes.states import ACTIVE, FINAL, MOVES, PHASES, State
 from appliance.store import bells, generation
@@ -118,7 +118,7 @@ def abandon_start(sandbox: Sandbox, state: str, why: str) -> bool:
 
 
 def paused_until() -> datetime:
-    return timezone.now() + timedelta(seconds=environment.number("PAUSED_SECONDS", 7 * 86400))
+    return timezone.now() + timedelta(seconds=host_settings.PAUSED_SECONDS)
 
 
 def _present(fields: dict[str, Any]) -> dict[str, Any]:

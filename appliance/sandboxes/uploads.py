@@ -8,8 +8,8 @@ from collections.abc import Iterable, Iterator
 from django.db import transaction
 from django.db.models import Exists, OuterRef, QuerySet, Sum
 
-from appliance import environment
 from appliance.access.callers import Caller, guarded
+from appliance.environment import host_settings
 from appliance.errors import Conflict, Fault, Invalid, NotFound, TooLarge, TooMany
 from appliance.sandboxes import host
 from appliance.sandboxes.models import ImageJob, InputFile, Upload
@@ -29,7 +29,7 @@ _in_flight_lock = threading.Lock()
 
 def quota() -> int:
     """The bytes that one account's uploads may take, stored and arriving."""
-    return environment.integer("MAX_UPLOADS_MIB", 16384) * host.MIB
+    return host_settings.MAX_UPLOADS_MIB * host.MIB
 
 
 @guarded

@@ -94,29 +94,15 @@ def commands():
 
 
 def settings(trees):
-    """The names that the code asks `appliance.environment` for, or that it is seen to read."""
-    names = set()
-    for module, tree in trees.items():
-        prefix = "" if module == "appliance.environment" else "environment."
-        for node in ast.walk(tree):
-            if isinstance(node, ast.Call) and ast.unparse(node.func).startswith(prefix):
-                names.update(one.value for one in node.args[:1] if isinstance(one, ast.Constant))
-            elif isinstance(node, ast.Attribute) and ast.unparse(node.value) == "environment":
-                names.add(node.attr)
-
-    class Watched(dict):
-        def get(self, name, default=None):
-            names.update(re.findall("^FUMEHOOD_(.+)", name))
-            return super().get(name, default)
-
+    """The declared settings that the code reads."""
+    from appliance.environment import PREFIX, VARIABLES
     from appliance.gateway.limits import Limits
 
-    real, os.environ = os.environ, Watched(os.environ)
-    try:
-        Limits.configured()
-    finally:
-        os.environ = real  # noqa: B003
-    return sorted(f"FUMEHOOD_{name}" for name in names if isinstance(name, str) and name.isupper())
+    read = {f"GATEWAY_{field.name.upper()}" for field in dataclasses.fields(Limits)}
+    for tree in trees.values():
+        attributes = (node for node in ast.walk(tree) if isinstance(node, ast.Attribute))
+        read.update(node.attr for node in attributes if ast.unparse(node.value) == "host_settings")
+    return sorted(VARIABLES.keys() & {PREFIX + name for name in read})
 
 
 def event_kinds(trees):

@@ -44,7 +44,9 @@ class Rig(contextlib.ExitStack):
         self.before_commit = self.before_poll = self.before_trip = lambda: None
         self.launcher_epoch, self.listeners, self.fetched = 1, {}, []
         self._polls = 0
-        self.gateway = Gateway(self, self, keys, Limits(**limits), self._lookup, self._dial)
+        self.gateway = Gateway(
+            self, self, keys, dataclasses.replace(Limits.configured(), **limits), self._lookup, self._dial
+        )
         self.thread = threading.Thread(target=self.gateway.run, daemon=True)
         self.thread.start()
 

@@ -3,6 +3,7 @@
 import asyncio
 import socket
 import threading
+from dataclasses import replace
 
 import pytest
 
@@ -189,8 +190,9 @@ def test_stopping_writes_what_is_pending(make_rig):
 
 
 def test_limits_come_from_the_host_settings(monkeypatch):
+    usual = Limits.configured()
     monkeypatch.setenv("FUMEHOOD_GATEWAY_IDLE_SECONDS", "0.5")
-    assert Limits.configured() == Limits(idle_seconds=0.5)
+    assert Limits.configured() == replace(usual, idle_seconds=0.5)
 
     for bad in ("0", "many", "1.5"):
         monkeypatch.setenv("FUMEHOOD_GATEWAY_CONNECTIONS", bad)

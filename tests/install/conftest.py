@@ -9,7 +9,6 @@ from pathlib import Path
 
 import pytest
 
-from appliance import environment
 from appliance.bundle.build import CHECKOUT
 
 SOURCES = ("appliance", "webui", "rootfs", "ansible", "docs", "README.md", "pyproject.toml", "requirements.lock")
@@ -46,7 +45,7 @@ def bundles(tmp_path_factory):
     if os.geteuid():
         pytest.fail("the install tests build and boot Debian hosts, which needs root: sudo make test-install")
     scratch = tmp_path_factory.mktemp("bundles")
-    folder = Path(environment.text("TEST_BUNDLE") or scratch).absolute()
+    folder = Path(os.environ.get("FUMEHOOD_TEST_BUNDLE") or scratch).absolute()
     folder.mkdir(exist_ok=True)
     yield Bundles(folder, scratch)
     shutil.rmtree(scratch)

@@ -6,7 +6,7 @@ import tempfile
 import zipfile
 from pathlib import Path
 
-from appliance import environment
+from appliance.environment import host_settings
 from appliance.errors import Unavailable
 from appliance.images import firecracker
 from appliance.images.cache import cached, silent
@@ -47,5 +47,5 @@ def for_emulated_host(progress=silent):
 
 
 def _chosen():
-    name = environment.text("FIRECRACKER")
+    name = host_settings.FIRECRACKER
     return Path(name).absolute() if name else None

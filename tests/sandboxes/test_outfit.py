@@ -2,6 +2,7 @@
 
 import pytest
 
+from appliance import environment
 from appliance.audit.models import Event
 from appliance.errors import Invalid
 from appliance.machines.guest import OldAgent
@@ -22,7 +23,7 @@ from tests.guest.test_prepare import OUR_PEM
 def test_a_range_that_cannot_work_is_refused(monkeypatch, text):
     monkeypatch.setenv("FUMEHOOD_STAND_IN_RANGE", text)
     with pytest.raises(Invalid, match="FUMEHOOD_STAND_IN_RANGE must be an IPv4 range"):
-        outfit.stand_in_range()
+        environment.check()
 
 
 @pytest.mark.django_db

@@ -8,7 +8,8 @@ from typing import Any
 
 from django.http import HttpRequest, QueryDict
 
-from appliance import environment, schemas
+from appliance import schemas
+from appliance.environment import host_settings
 from appliance.errors import Fault, Invalid, TooLarge
 
 JSON_LIMIT = 2**20
@@ -19,7 +20,7 @@ _NUMBER = re.compile(r"-?[0-9]{1,20}(\.[0-9]{1,20})?([eE][-+]?[0-9]{1,3})?")
 def source(meta: Mapping[str, Any]) -> str:
     """The caller's address. Only an installed appliance has a proxy in front of it whose word counts."""
     peer = meta.get("REMOTE_ADDR", "")
-    if environment.text("HTTPS") == "1" and peer in ("127.0.0.1", "::1"):
+    if host_settings.HTTPS and peer in ("127.0.0.1", "::1"):
         try:
             return str(ipaddress.ip_address(meta.get("HTTP_X_FORWARDED_FOR", "").rpartition(",")[2].strip()))
         except ValueError:

@@ -7,12 +7,12 @@ from typing import Any
 
 from django.http import StreamingHttpResponse
 
-from appliance import environment
 from appliance.access import concurrency
 from appliance.access.callers import Caller
+from appliance.environment import host_settings
 from appliance.errors import TooMany
 
-MOST = environment.integer("STREAMS", 200)
+MOST = host_settings.STREAMS
 MOST_EACH = max(MOST * 3 // 4, 1)  # One account cannot take them all.
 KEPT_SHARE = 10  # The last tenth of the places is for accounts that hold none.
 

@@ -12,8 +12,9 @@ from django.http.request import split_domain_port
 from django.utils import timezone
 from django.utils.dateparse import parse_datetime
 
-from appliance import environment, schemas
+from appliance import schemas
 from appliance.access.callers import Caller, guarded
+from appliance.environment import host_settings
 from appliance.errors import Conflict, Fault, Invalid, NotFound, Problem, TooMany, Unavailable
 from appliance.sandboxes import requests, services, work
 from appliance.sandboxes.models import Kind, Sandbox
@@ -77,7 +78,7 @@ def _domain(request: HttpRequest) -> str:
     name = split_domain_port(host)[0]
     if name.startswith("[") or name.replace(".", "").isdigit():
         return "fumehood.invalid"  # An address has no names below it, and this name resolves nowhere.
-    return host if name == environment.text("PUBLIC_NAME").lower() else host.removeprefix("api.")
+    return host if name == host_settings.PUBLIC_NAME.lower() else host.removeprefix("api.")
 
 
 def _alive(caller: Caller, id: str) -> Sandbox:

@@ -10,8 +10,8 @@ from typing import Annotated
 
 import typer
 
-from appliance import environment
-from appliance.cli.host import setup_django
+from appliance.cli.host import check_settings, setup_django
+from appliance.environment import host_settings
 from appliance.errors import Conflict, Unavailable
 from appliance.layout import Layout
 
@@ -34,19 +34,22 @@ def up(
     """Run the whole appliance in the foreground."""
     from appliance.cli import up
 
-    port = environment.port() if port is None else port
-    up.up(Layout(data) if data else Layout.configured(), port, runtime or environment.text("RUNTIME", "auto"), demo)
+    check_settings()
+    port = host_settings.PORT if port is None else port
+    up.up(Layout(data) if data else Layout.configured(), port, runtime or host_settings.RUNTIME, demo)
 
 
 def init(data: Data = None) -> None:
     """Create or upgrade a data folder. `up` and the installer do this by themselves."""
     from appliance.cli.initial import initialise
 
+    check_settings()
     initialise(Layout(data) if data else Layout.configured())
 
 
 def serve(process: Process) -> None:
     """Run one of the four processes, as a service manager does."""
+    check_settings()
     layout = Layout.configured()
     most_files = resource.getrlimit(resource.RLIMIT_NOFILE)[1]
     resource.setrlimit(resource.RLIMIT_NOFILE, (most_files, most_files))

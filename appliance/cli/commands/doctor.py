@@ -6,9 +6,11 @@ from typing import Annotated
 import typer
 
 from appliance import environment
-from appliance.cli.host import local_layout, setup_django
+from appliance.cli.host import check_settings, local_layout, setup_django
+from appliance.environment import host_settings
 from appliance.errors import Problem
 from appliance.layout import Layout
+from appliance.logs import printable
 from appliance.privileges import as_database_owner
 
 
@@ -25,6 +27,10 @@ def doctor(
 
     from appliance.machines import host
 
+    check_settings()
+    for variable in environment.VARIABLES.values():
+        if variable.text and variable.name != "FUMEHOOD_TOKEN":
+            print(printable(f"{'set':8} {variable.name}={variable.text} (default: {variable.shown or 'none'})"))
     facts = host.facts()
     for fact in facts:
         print(f"{'ok' if fact.ok else 'MISSING':8} {fact.name:12} {fact.found}")
@@ -67,7 +73,7 @@ def _chosen() -> str:
     from appliance.machines.host import choose_runtime
 
     try:
-        runtime = choose_runtime(environment.text("RUNTIME", "auto"))
+        runtime = choose_runtime(host_settings.RUNTIME)
     except Problem as error:
         print(f"No runtime can be used: {error}")
         return ""

@@ -5,7 +5,7 @@ import shutil
 from pathlib import Path
 from typing import Any
 
-from appliance import environment
+from appliance.environment import host_settings
 from appliance.errors import Problem, TooLarge
 from appliance.machines.client import LauncherDown
 from appliance.machines.guest import Entry, Guest, GuestFault, OldAgent
@@ -18,7 +18,7 @@ MAX_ARTIFACT_BYTES = 1 << 30
 
 def fetch(guest: Guest, task: Sandbox, fetched: list[dict[str, Any]], notes: list[str]) -> None:
     """Both lists grow as it goes, so that they hold what was saved even if it raises."""
-    seconds = environment.number("COLLECT_SECONDS", 300)
+    seconds = host_settings.COLLECT_SECONDS
     host.launcher().set_time_left(task.vm_id, seconds)  # Bounds a guest that dribbles its files.
     try:
         entries = guest.glob(task.artifact_globs, most=MAX_ARTIFACTS + 1, links=True)

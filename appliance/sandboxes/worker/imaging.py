@@ -13,9 +13,9 @@ from django.db import DatabaseError, transaction
 from django.utils import timezone
 from huey import crontab
 
-from appliance import environment
 from appliance.access import changes, references
 from appliance.access.callers import Caller
+from appliance.environment import host_settings
 from appliance.errors import Conflict, Forbidden, Invalid, Problem
 from appliance.images import oci
 from appliance.machines.client import LauncherDown
@@ -39,7 +39,7 @@ _asked = threading.Event()
 
 def limit() -> int:
     """The most bytes that an image's layers may hold."""
-    return environment.integer("MAX_IMAGE_MIB", 8192) * host.MIB
+    return host_settings.MAX_IMAGE_MIB * host.MIB
 
 
 def document(image: Image) -> dict[str, Any]:

@@ -11,7 +11,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 
-from appliance import environment
+from appliance.environment import host_settings
 from appliance.errors import Problem
 from appliance.machines import room
 from appliance.machines.client import Shape
@@ -34,7 +34,7 @@ class Spare:
 
 class Pool:
     def __init__(self) -> None:
-        self.size = environment.integer("POOL_SIZE", 2)
+        self.size = host_settings.POOL_SIZE
         self._lock = threading.Lock()
         self._spares: list[Spare] = []
         self._in_making: dict[str, Shape] = {}

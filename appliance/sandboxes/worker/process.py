@@ -8,7 +8,6 @@ from collections.abc import Callable
 from django.utils.module_loading import autodiscover_modules
 
 from appliance.audit import forwarding, tallies
-from appliance.sandboxes import outfit
 from appliance.sandboxes.queue import huey
 from appliance.sandboxes.worker import leases, upkeep
 from appliance.sandboxes.worker.reconciler import Reconciler
@@ -23,7 +22,6 @@ FOLLOW_SECONDS = 1
 
 
 def main() -> None:
-    outfit.stand_in_range()  # A bad setting stops the worker here, rather than failing every start.
     autodiscover_modules("images")  # Its Huey tasks.
     huey.become_consumer()
     bells.listen("worker")
