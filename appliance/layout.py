@@ -58,7 +58,7 @@ class Layout:
         self.root = root = root.absolute()
         self.database = root / "db" / "fumehood.sqlite3"
         self.queue = root / "db" / "queue.sqlite3"
-        self.bells = root / "bells"
+        self.run = root / "bells"  # Sockets, locks and heartbeats of the running processes.
         self.outputs = root / "outputs"
         self.uploads = root / "uploads"
         self.archive = root / "archive"

@@ -14,7 +14,7 @@ from appliance.audit.search import Filters, Page
 from appliance.audit.signatures import Ledger, Signed
 from appliance.errors import Invalid
 from appliance.logs import printable
-from appliance.store import bells
+from appliance.store import notifications
 
 FORMATS = {"jsonl": "application/x-ndjson", "csv": "text/csv; charset=utf-8"}
 SIGNATURE_WAIT = 10.0
@@ -60,7 +60,7 @@ def _whole() -> Iterator[str]:
     """Ends at a checkpoint, and so waits for the one that covers the newest event."""
     ledger, newest = verification.ledger(), chain.head()
     deadline = time.monotonic() + SIGNATURE_WAIT
-    bells.ring("checkpoint", "gateway")
+    notifications.notify("checkpoint", "gateway")
     while ((head := ledger.head()) is None or head.id < newest) and time.monotonic() < deadline:
         if not newest or ledger.broken():
             break

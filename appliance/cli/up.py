@@ -14,8 +14,8 @@ from appliance.cli import supervisor
 from appliance.cli.printing import complain
 from appliance.errors import Conflict, Invalid, Problem, Unavailable
 from appliance.layout import Layout, Owners, latest_pointer
-from appliance.machines import launcher
 from appliance.machines.host import choose_runtime
+from appliance.processes import launcher
 
 PROCESSES = ("launcher", "gateway", "worker", "web")
 READY_SECONDS = 300

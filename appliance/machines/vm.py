@@ -47,8 +47,8 @@ class Vm:
         self.ended_at = 0.0
         self.last_words = ""
         self._due = uptime() + machine.deadline - time.time()
-        self._bell = os.eventfd(0, os.EFD_CLOEXEC | os.EFD_NONBLOCK)
-        weakref.finalize(self, os.close, self._bell).atexit = False
+        self._wakeup = os.eventfd(0, os.EFD_CLOEXEC | os.EFD_NONBLOCK)
+        weakref.finalize(self, os.close, self._wakeup).atexit = False
 
     def boot(self, guest: Path, image: Path, template: bool) -> None:
         shape, jail = self.machine.shape, self.cell.jail
@@ -103,7 +103,7 @@ class Vm:
     def set_time_left(self, seconds: float) -> None:
         # Not behind the lock at first: the old deadline must not strike while a save is waited for.
         self._due, deadline = uptime() + seconds, time.time() + seconds
-        os.eventfd_write(self._bell, 1)
+        os.eventfd_write(self._wakeup, 1)
         with self.lock:
             self.require_alive()
             self.machine = replace(self.machine, deadline=deadline)
@@ -189,15 +189,15 @@ class Vm:
 
     def _await_end(self, processes: list[Process]) -> None:
         poller = select.poll()
-        for watched in (self._bell, *(process.fileno() for process in processes)):
+        for watched in (self._wakeup, *(process.fileno() for process in processes)):
             poller.register(watched, select.POLLIN)
         because = model.DEADLINE
         while (left := self._due - uptime()) > 0:
-            if any(descriptor != self._bell for descriptor, _ in poller.poll(min(left, 60) * 1000)):
+            if any(descriptor != self._wakeup for descriptor, _ in poller.poll(min(left, 60) * 1000)):
                 because = model.EXITED
                 break
             with contextlib.suppress(BlockingIOError):
-                os.eventfd_read(self._bell)
+                os.eventfd_read(self._wakeup)
         if self.machine.alive:
             log.info("VM %s ended: %s", self.cell.id, because)
             try:

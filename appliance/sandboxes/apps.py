@@ -8,8 +8,8 @@ class SandboxesConfig(AppConfig):
 
     def ready(self) -> None:
         from appliance.access import references
-        from appliance.sandboxes import work
+        from appliance.sandboxes import queries
         from appliance.sandboxes.models import Image
 
         references.provide("image", lambda: Image.objects.values_list("name", flat=True))
-        references.register(work.uses)
+        references.register(queries.uses)

@@ -10,11 +10,13 @@ from django.conf import settings
 from django.db import models
 from django.utils import timezone
 
+from appliance.errors import Fault, Invalid
 from appliance.machines.client import Shape
 from appliance.sandboxes import keywords
 from appliance.sandboxes.states import FINAL, PHASES, Kind, State
 
 # The fields of a sandbox that may each hold 1 MiB. Whatever reads many rows, or holds the write lock, defers them.
+COMMAND_ID = "task"
 BULKY = ("command", "env", "labels", "narrowing", "image_config", "artifact_globs", "artifacts")
 
 
@@ -36,6 +38,8 @@ class Image(models.Model):
 
 
 class Upload(models.Model):
+    KEPT_HOURS = 6
+
     id = models.CharField(primary_key=True, max_length=20, default=new_id)
     owner = models.ForeignKey(settings.AUTH_USER_MODEL, null=True, on_delete=models.SET_NULL, related_name="+")
     size = models.BigIntegerField()
@@ -49,6 +53,13 @@ class Upload(models.Model):
     @property
     def path(self) -> Path:
         return settings.LAYOUT.uploads / self.id
+
+    @classmethod
+    def owned_by(cls, owner: int, id: str, field: str = "upload") -> "Upload":
+        """Find an upload to put to use, which only its owner may do."""
+        if upload := cls.objects.filter(id=id, owner=owner).first():
+            return upload
+        raise Invalid(faults=[Fault(f'you have no upload "{id[:100]}"; one is kept for {cls.KEPT_HOURS} hours', field)])
 
 
 class Sandbox(models.Model):
@@ -194,7 +205,7 @@ class Sandbox(models.Model):
 
     @property
     def topic(self) -> str:
-        """The bell that rings when its state or its output changes."""
+        """The topic of the notifications that are sent when its state or its output changes."""
         return f"sandbox:{self.id}"
 
     @property

@@ -7,7 +7,7 @@ from typing import BinaryIO
 
 from appliance.access.callers import Caller
 from appliance.errors import NotFound
-from appliance.sandboxes import work
+from appliance.sandboxes import queries
 from appliance.sandboxes.models import Kind, Sandbox
 
 DEFAULT_DAYS = 30  # For which they are kept.
@@ -58,7 +58,7 @@ def follow(caller: Caller, id: str, offsets: list[int], seconds: float) -> Itera
 
     It stops after a final state, or after `seconds`.
     """
-    for task in work.watch(caller, Kind.TASK, id, seconds):
+    for task in queries.watch(caller, Kind.TASK, id, seconds):
         for index, stream in enumerate(() if task.outputs_pruned else STREAMS):
             while data := read(task, stream, offsets[index]):
                 offsets[index] += len(data)

@@ -8,10 +8,9 @@ from appliance import hangups
 from appliance.access.callers import Caller, guarded
 from appliance.errors import Conflict, Forbidden, NotFound
 from appliance.machines.guest import MAX_OUTPUT_BYTES, Ability, Guest
-from appliance.sandboxes import host, work
-from appliance.sandboxes.models import Kind, Sandbox
+from appliance.sandboxes import host, queries
+from appliance.sandboxes.models import COMMAND_ID, Kind, Sandbox
 from appliance.sandboxes.states import State
-from appliance.sandboxes.worker.spool import COMMAND_ID
 
 _TURN_SECONDS = 0.8
 _START_POLL_SECONDS = 0.1
@@ -87,8 +86,8 @@ def of_task(caller: Caller, id: str, seconds: float | None = None) -> Input:
 
 
 def _own_task(caller: Caller, id: str) -> Sandbox:
-    task = work.get(caller, Kind.TASK, id)
-    if not work.owns(caller, task):
+    task = queries.get(caller, Kind.TASK, id)
+    if not queries.owns(caller, task):
         raise Forbidden(f'task {id} belongs to "{task.owner_name}", and only its owner can send it input')
     if not task.stdin:
         raise Conflict(f"task {id} takes no input, because it was not submitted with `stdin`")

@@ -11,7 +11,7 @@ from appliance.audit import chain
 from appliance.environment import host_settings
 from appliance.sandboxes.models import BULKY, Sandbox
 from appliance.sandboxes.states import ACTIVE, FINAL, MOVES, PHASES, State
-from appliance.store import bells, generation
+from appliance.store import generation, notifications
 from appliance.store.transactions import write_lock
 
 SEVERITIES: dict[str, str] = {State.STOPPED: "warning", State.ERROR: "warning"}
@@ -71,8 +71,8 @@ def _timed(sandbox: Sandbox, now: datetime) -> dict[str, Any]:
 
 
 def announce(sandbox: Sandbox) -> None:
-    bells.ring(sandbox.topic, "web")
-    bells.ring("work", "worker")
+    notifications.notify(sandbox.topic, "web")
+    notifications.notify("work", "worker")
 
 
 def record(sandbox: Sandbox, verb: str, **fields: Any) -> None:

@@ -8,7 +8,7 @@ from appliance import hangups
 from appliance.access.callers import Caller, guarded
 from appliance.errors import Fault, Invalid, Problem, Unauthenticated
 from appliance.machines.guest import Change, Command, Download, Entry, Guest, GuestFault, GuestUnreachable, Output
-from appliance.sandboxes import endings, host, outfit, requests, services
+from appliance.sandboxes import command_ends, guest_setup, host, lifecycle, specs
 from appliance.sandboxes.models import OpenCommand, Sandbox
 from appliance.sandboxes.states import State
 from appliance.sandboxes.stdin import Input
@@ -21,7 +21,7 @@ RECHECK_SECONDS = 0.5
 @guarded
 def enter(caller: Caller, id: str) -> "Workspace":
     """The caller's own running sandbox. `Conflict` says what state it is in otherwise."""
-    return Workspace(caller, services.own(caller, id, State.RUNNING))
+    return Workspace(caller, lifecycle.own(caller, id, State.RUNNING))
 
 
 class Workspace:
@@ -45,7 +45,7 @@ class Workspace:
         if time.monotonic() - self._checked >= RECHECK_SECONDS:
             if not self.caller.still_valid():
                 raise Unauthenticated("the token or its account is no longer valid")
-            self.sandbox = services.own(self.caller, self.sandbox.id, State.RUNNING)
+            self.sandbox = lifecycle.own(self.caller, self.sandbox.id, State.RUNNING)
             self._checked = time.monotonic()
 
     # Commands
@@ -62,7 +62,7 @@ class Workspace:
         terminal: tuple[int, int] | None = None,
         tag: str = "",
     ) -> Command:
-        if env and (taken := sorted(env.keys() & outfit.placeholders(self.sandbox).keys())):
+        if env and (taken := sorted(env.keys() & guest_setup.placeholders(self.sandbox).keys())):
             raise Invalid(faults=[Fault("holds the placeholder of a secret; leave it out", f"env.{taken[0]}")])
         self.recheck()
         with write_lock():
@@ -72,7 +72,7 @@ class Workspace:
             self._write_event(
                 "command.started",
                 command_id=opened.id,
-                command=requests.shortened(list(argv)),
+                command=specs.shortened(list(argv)),
                 user=user,
                 workdir=cwd,
                 env=sorted(env or ()) or None,
@@ -85,7 +85,7 @@ class Workspace:
         except GuestFault:  # It may have started all the same.
             raise
         except Problem as refusal:
-            endings.record(self.sandbox, opened.id, why=f"it could not be started: {refusal}")
+            command_ends.record(self.sandbox, opened.id, why=f"it could not be started: {refusal}")
             raise
 
     def follow(
@@ -107,7 +107,7 @@ class Workspace:
             self.recheck()
             stdout_offset, stderr_offset = output.stdout_offset, output.stderr_offset
             if output.exit:
-                endings.record_exit(self.sandbox, command_id, output.exit)
+                command_ends.record_exit(self.sandbox, command_id, output.exit)
             yield output
             if output.exit:
                 return
@@ -115,7 +115,7 @@ class Workspace:
 
     def commands(self) -> list[Command]:
         commands = self._guest.commands()
-        endings.record_exits(self.sandbox, commands)
+        command_ends.record_exits(self.sandbox, commands)
         return commands
 
     def input_of(self, command_id: str, seconds: float | None = None) -> Input:

@@ -2,7 +2,7 @@
 
 from django.db import transaction
 
-from appliance.store import bells
+from appliance.store import notifications
 from appliance.store.models import Setting
 
 CONFIGURATION, GRANTS = "generation", "grants"
@@ -29,4 +29,4 @@ def of_egress() -> int:
 
 def _advance(name: str, *processes: str) -> None:
     Setting.write(name, Setting.read(name, 0) + 1)
-    transaction.on_commit(lambda: bells.ring("generation", *processes))
+    transaction.on_commit(lambda: notifications.notify("generation", *processes))

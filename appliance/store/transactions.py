@@ -101,4 +101,4 @@ def long_holds() -> int:
 
 
 def _counter() -> Path:
-    return settings.LAYOUT.bells / "long-holds"
+    return settings.LAYOUT.run / "long-holds"

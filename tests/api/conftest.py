@@ -7,10 +7,11 @@ import pytest
 from django.db import transaction
 from django.test import Client
 
+from appliance import uploads
 from appliance.audit import chain, export, tallies
 from appliance.audit.models import Denial, Event
 from appliance.layout import Layout
-from appliance.sandboxes import outputs, services, tasks, uploads
+from appliance.sandboxes import lifecycle, outputs, submission
 from appliance.sandboxes.models import Image, ImageJob, Sandbox, new_id
 from appliance.site.apply import apply
 from tests.accounts import Api
@@ -73,15 +74,15 @@ def world(layout, agent, other_agent, auditor, operator, admin):
         Sandbox.objects.filter(id=work.id).update(**fields)
         return work.id
 
-    ended = tasks.submit(agent, {"command": ["true"]})
+    ended = submission.submit(agent, {"command": ["true"]})
     outputs.artifact_folder(ended).mkdir(parents=True)
     (outputs.artifact_folder(ended) / "0").write_text("x")
     ids = {
         "token": agent.token_id,
         "ended task": put(ended, state="succeeded", exit_code=0, artifacts=[{"path": "part", "size": 1}]),
-        "queued task": tasks.submit(agent, {"command": ["true"]}).id,
-        "sandbox": put(services.create(agent, {}), state="running", vm_id=new_id()),
-        "paused sandbox": put(services.create(agent, {}), state="paused", snapshot_id=new_id()),
+        "queued task": submission.submit(agent, {"command": ["true"]}).id,
+        "sandbox": put(lifecycle.create(agent, {}), state="running", vm_id=new_id()),
+        "paused sandbox": put(lifecycle.create(agent, {}), state="paused", snapshot_id=new_id()),
         "upload": uploads.receive(admin, [b"archive"]).id,
         "agent's upload": uploads.receive(agent, [b"input"]).id,
         "image job": ImageJob.objects.create(name="earlier", state="failed").id,

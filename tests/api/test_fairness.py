@@ -10,7 +10,7 @@ import pytest
 
 from appliance.access import concurrency, tokens
 from appliance.audit.models import Event
-from appliance.sandboxes import tasks
+from appliance.sandboxes import submission
 from appliance.sandboxes.models import Image, Sandbox, Upload
 from appliance.store.transactions import write_lock
 from tests.accounts import make_caller
@@ -81,7 +81,7 @@ def statuses(connections):
 
 
 def test_places_are_kept_for_accounts_that_hold_none_and_freed_when_clients_leave(serve, agent, other_agent, admin):
-    routes = {one.name: f"tasks/{tasks.submit(one, TASK).id}/" for one in (agent, other_agent)}
+    routes = {one.name: f"tasks/{submission.submit(one, TASK).id}/" for one in (agent, other_agent)}
     with serve() as web:
         waits = [web.send(agent, "GET", f"{routes[agent.name]}?wait=60") for _ in range(20)]
         web.await_gauge("open_streams", 20)

@@ -9,9 +9,8 @@ from datetime import UTC, datetime, timedelta
 import pytest
 from django.db import connection
 
-from appliance import heartbeat
+from appliance import health, heartbeat
 from appliance.audit import chain
-from appliance.sandboxes import health
 from appliance.store import transactions
 from appliance.unixsockets import short_name
 from tests.console.support import Console, words
@@ -31,7 +30,7 @@ def test_a_loop_that_is_unwell_or_stuck_is_named_everywhere(api, admin, layout, 
         assert sentence[1:] in words(Console(admin).get(""))
 
     assert_told("the worker process is not running")
-    heartbeat.serve(layout.bells, "worker")
+    heartbeat.serve(layout.run, "worker")
     heartbeat.beat("reconciler", "it cannot go on")
     assert_told("the worker process is unwell: it cannot go on")
     heartbeat.beat("reconciler")

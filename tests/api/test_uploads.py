@@ -2,9 +2,10 @@
 
 import pytest
 
+from appliance import uploads
 from appliance.access import tokens
 from appliance.errors import Unauthenticated
-from appliance.sandboxes import tasks, uploads
+from appliance.sandboxes import submission
 from appliance.sandboxes.models import Image, ImageJob, Sandbox, Upload
 from tests.accounts import make_caller
 from tests.console.support import Console, events, words
@@ -37,7 +38,7 @@ def test_deleting_frees_the_quota_and_the_disk_and_is_recorded(
 def test_an_upload_stays_while_unfinished_work_needs_it(api, agent):
     upload = uploads.receive(agent, [b"input"])
     route = f"uploads/{upload.id}/"
-    task = tasks.submit(agent, {"command": ["true"], "files": [{"path": "a", "upload": upload.id}]})
+    task = submission.submit(agent, {"command": ["true"], "files": [{"path": "a", "upload": upload.id}]})
     assert api(agent).get(route).json()["in_use"]
     assert f"needed by task {task.id}" in api(agent).delete(route).json()["detail"]
 

@@ -20,7 +20,7 @@ def main(folder, rules, port, ca_file, key):
     setup_django(layout)
     from django.core.management import call_command
 
-    from appliance.sandboxes import gateway
+    from appliance.processes import gateway
 
     call_command("migrate", verbosity=0)
     shapes = ["host{}.example", "*.domain{}.example", f"GET {origin}/folder{{}}/", "POST api{}.example/v1/"]

@@ -7,12 +7,13 @@ import pytest
 import typer
 from django.utils import timezone
 
+from appliance import uploads
 from appliance.access import accounts
 from appliance.cli.client import Client
 from appliance.cli.commands import sandbox as sandbox_commands
 from appliance.cli.main import build
 from appliance.errors import Unavailable
-from appliance.sandboxes import services, tasks, uploads
+from appliance.sandboxes import lifecycle, submission
 from appliance.sandboxes.models import Image, ImageJob, Sandbox, Upload
 from tests.audit.test_tls import plain_ca
 from tests.cli.test_configuration import fumehood  # noqa: F401
@@ -39,7 +40,7 @@ def ids(ran):
 
 
 def test_task_show_prints_each_field_and_no_control_character(fumehood, agent):
-    task = tasks.submit(agent, {"command": ["sh", "-c", "echo \x1b[2J\nhi"], "labels": {"run": "7"}})
+    task = submission.submit(agent, {"command": ["sh", "-c", "echo \x1b[2J\nhi"], "labels": {"run": "7"}})
     Sandbox.objects.update(state="succeeded", exit_code=0)
     ran = fumehood("task", "show", task.id)
     shown = fields(ran)
@@ -53,8 +54,8 @@ def test_task_show_prints_each_field_and_no_control_character(fumehood, agent):
 def test_lists_are_narrowed_by_label_owner_and_words(fumehood, agent, other_agent, kind):
     def make(caller, **labels):
         if kind == "task":
-            return tasks.submit(caller, {"command": ["true"], "labels": labels}).id
-        return services.create(caller, {"labels": labels}).id
+            return submission.submit(caller, {"command": ["true"], "labels": labels}).id
+        return lifecycle.create(caller, {"labels": labels}).id
 
     red, blue, plain = make(agent, team="red", run="a=1"), make(agent, team="blue"), make(other_agent)
     assert ids(fumehood(kind, "list")) == {red, blue, plain}

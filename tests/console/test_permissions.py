@@ -5,10 +5,10 @@ import re
 import pytest
 from django.urls import reverse
 
+from appliance import uploads
 from appliance.access.permissions import PERMISSIONS
 from appliance.audit.models import Event
 from appliance.egress import inbox
-from appliance.sandboxes import uploads
 from appliance.sandboxes.models import Image
 from appliance.site import sections
 from tests.accounts import make_caller

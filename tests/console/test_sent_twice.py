@@ -11,7 +11,7 @@ from django_otp.oath import totp
 
 from appliance.access.models import Account, Token
 from appliance.audit.models import Event
-from appliance.sandboxes import tasks
+from appliance.sandboxes import submission
 from appliance.sandboxes.models import Sandbox
 from tests.accounts import make_caller
 from tests.console.support import PASSWORD, words, work_of
@@ -94,7 +94,7 @@ def test_a_session_remembers_only_its_latest_forms(console, monkeypatch):
 
 @pytest.mark.django_db(transaction=True)
 def test_a_copy_that_arrives_while_the_first_is_acting_waits_for_it(console, base_image, monkeypatch):
-    fields, submit, both = console.form("tasks/_new/") | FORMS["tasks/_new/"], tasks.submit, threading.Barrier(2)
+    fields, submit, both = console.form("tasks/_new/") | FORMS["tasks/_new/"], submission.submit, threading.Barrier(2)
 
     def slowly(*arguments):
         with pytest.raises(threading.BrokenBarrierError):
@@ -106,6 +106,6 @@ def test_a_copy_that_arrives_while_the_first_is_acting_waits_for_it(console, bas
         browser.cookies = console.client.cookies
         return browser.post("/console/tasks/_new/", fields).url
 
-    monkeypatch.setattr(tasks, "submit", slowly)
+    monkeypatch.setattr(submission, "submit", slowly)
     with ThreadPoolExecutor() as pool:
         assert set(pool.map(send, range(2))) == {f"/console/tasks/{Sandbox.objects.get().id}/"}

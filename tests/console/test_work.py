@@ -7,7 +7,7 @@ from django.utils import timezone
 
 from appliance.access import roles
 from appliance.audit import chain
-from appliance.sandboxes import services, transitions, work
+from appliance.sandboxes import lifecycle, transitions
 from appliance.sandboxes.models import Image, Sandbox
 from tests.accounts import CODER, make_caller
 from tests.console.support import Console, events, sent_back, words, work_of
@@ -101,7 +101,7 @@ def test_time_that_a_program_added_while_the_dialog_was_open_stays(running, syst
     roles.save(system, "coder", CODER | {"limits": {}})
     opened = console.fields(f"sandboxes/{sandbox.id}/extend/")
     assert owner.still_valid()
-    services.extend(owner, sandbox.id, 12_900)
+    lifecycle.extend(owner, sandbox.id, 12_900)
     assert moved_by(console, sandbox, **opened)[0] == 10_000 + 1800
 
 
@@ -115,7 +115,7 @@ def test_a_sandboxs_time_leaves_out_its_pauses(console, admin):
 
 def test_a_page_says_who_ended_the_work_or_what_did(console, agent, operator):
     task, starved = work_of(agent, state="queued"), work_of(agent)
-    work.end(operator, "task", task.id, "wrong branch")
+    lifecycle.end(operator, "task", task.id, "wrong branch")
     assert "Cancelled by operator: wrong branch" in words(console.get(f"tasks/{task.id}/"))
     transitions.finish(starved, "failed", "it ran out of memory, of which its VM has 512 MiB")
     assert "It ran out of memory" in words(console.get(f"tasks/{starved.id}/"))

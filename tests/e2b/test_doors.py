@@ -10,7 +10,7 @@ from django.utils import timezone
 
 from appliance.access.models import Account, Token
 from appliance.machines.guest import Guest
-from appliance.sandboxes import host, services
+from appliance.sandboxes import host, lifecycle
 from appliance.sandboxes.models import Image, Sandbox
 from webui.api import streams
 from webui.e2b import access, filesystem, processes, rpc
@@ -58,7 +58,7 @@ def reached(monkeypatch):
 @pytest.fixture
 def id(agent, reached):
     Image.objects.create(name="base", digest="sha256:" + "0" * 64, size=1)
-    id = services.create(agent, {"profile": "coding"}).id
+    id = lifecycle.create(agent, {"profile": "coding"}).id
     now = timezone.now()
     Sandbox.objects.filter(id=id).update(state="running", vm_id="vm", started_at=now, deadline=now + timedelta(hours=1))
     return id

@@ -4,13 +4,14 @@ import hashlib
 
 import pytest
 
+from appliance import uploads
 from appliance.access import roles, tokens
 from appliance.audit.models import Event
+from appliance.catalog import image_jobs, images
 from appliance.errors import Conflict, Forbidden, Invalid
 from appliance.machines.client import LauncherDown
-from appliance.sandboxes import host, images, uploads
+from appliance.sandboxes import host
 from appliance.sandboxes.models import Image, ImageJob
-from appliance.sandboxes.worker import imaging
 from tests.accounts import make_caller
 from tests.images.archives import entry, saved, tar
 
@@ -48,7 +49,7 @@ def queue(caller, name="tool"):
 
 
 def outcome(job):
-    imaging.tend()
+    image_jobs.tend()
     job.refresh_from_db()
     return job.state, job.error
 
@@ -114,7 +115,7 @@ def test_a_job_waits_for_the_launcher_and_goes_on_after_a_crash(admin, shelf, se
 
 def test_a_job_that_keeps_being_interrupted_ends(admin):
     job = queue(admin)
-    ImageJob.objects.update(state="running", attempts=imaging.ATTEMPTS)
+    ImageJob.objects.update(state="running", attempts=image_jobs.ATTEMPTS)
     assert outcome(job) == ("failed", "it was interrupted 2 times")
 
 

@@ -9,10 +9,10 @@ from pathlib import Path
 
 from appliance.images import build_guest, install_guest
 from appliance.layout import Layout
-from appliance.machines import launcher
 from appliance.machines.client import Launcher, LauncherDown, Shape
 from appliance.machines.guest import Guest
 from appliance.machines.templates import build_template
+from appliance.processes import launcher
 from tests.kvmhost import inside
 
 PATIENCE = 300
@@ -54,7 +54,7 @@ class RunningLauncher(Launcher):
         """`settings` are FUMEHOOD_* variables without the prefix."""
         variables = {"FUMEHOOD_DATA": str(self.layout.root), "FUMEHOOD_RUNTIME": self.runtime, "FUMEHOOD_USERS": ""}
         variables |= {f"FUMEHOOD_{name}": str(value) for name, value in settings.items()}
-        command = [sys.executable, "-m", "appliance.machines.launcher"]
+        command = [sys.executable, "-m", "appliance.processes.launcher"]
         self.process = subprocess.Popen(command, env=os.environ | variables)
         eventually(self._answers)
 

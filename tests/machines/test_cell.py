@@ -8,10 +8,10 @@ import pytest
 
 from appliance.errors import Unavailable
 from appliance.layout import Layout
-from appliance.machines import launcher
 from appliance.machines.cell import EGRESS_SOCKET, Cell
 from appliance.machines.processes import Process
 from appliance.machines.vm import clear_away
+from appliance.processes import launcher
 
 VM_ID = "c" * 20
 

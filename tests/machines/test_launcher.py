@@ -13,10 +13,10 @@ import pytest
 
 from appliance.errors import Conflict, Invalid, NotFound, Unavailable
 from appliance.layout import Owners
-from appliance.machines import launcher as launcher_process
 from appliance.machines import wire
 from appliance.machines.calls import permitted
 from appliance.machines.client import Launcher, LauncherDown, Shape
+from appliance.processes import launcher as launcher_process
 from appliance.unixsockets import short_name
 from tests.machines.fixtures import launcher, shape  # noqa: F401
 from tests.machines.launchers import new_id
@@ -149,7 +149,7 @@ def test_nobody_clears_away_the_vms_of_a_running_launcher(launcher):
 )
 def test_a_launcher_that_cannot_start_says_why_in_one_line(launcher, variables, said):
     usual = {"FUMEHOOD_DATA": str(launcher.layout.root), "FUMEHOOD_RUNTIME": "qemu"}
-    command = [sys.executable, "-m", "appliance.machines.launcher"]
+    command = [sys.executable, "-m", "appliance.processes.launcher"]
     done = subprocess.run(command, env=os.environ | usual | variables, capture_output=True, text=True, timeout=60)
     assert done.returncode == 1 and said in done.stderr and done.stderr.count("\n") == 1
     assert launcher.status()

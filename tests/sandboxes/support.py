@@ -5,7 +5,7 @@ from datetime import timedelta
 
 from django.utils import timezone
 
-from appliance.sandboxes import services, transitions
+from appliance.sandboxes import lifecycle, transitions
 from appliance.sandboxes.models import new_id
 
 
@@ -22,7 +22,7 @@ def start(work):
 
 
 def running(caller, **request):
-    return start(services.create(caller, request))
+    return start(lifecycle.create(caller, request))
 
 
 def paused(caller, **request):

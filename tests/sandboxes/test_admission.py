@@ -3,7 +3,7 @@ from collections import Counter, defaultdict
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from appliance.sandboxes.worker.admission import Work, choose
+from appliance.worker.admission import Work, choose
 
 
 def task(id, memory_mib=100):

@@ -5,7 +5,7 @@ from django.utils import timezone
 
 from appliance.audit.models import Event
 from appliance.errors import Invalid
-from appliance.sandboxes import endings, host, outfit, transitions, workspace
+from appliance.sandboxes import command_ends, guest_setup, host, transitions, workspace
 from appliance.sandboxes.models import OpenCommand, new_id
 from tests.guest.conftest import hosted  # noqa: F401
 from tests.guest.shell import finish
@@ -19,7 +19,7 @@ pytestmark = pytest.mark.django_db
 @pytest.fixture
 def space(agent, hosted, monkeypatch):
     monkeypatch.setattr(host, "guest", lambda *_: hosted.guest)
-    monkeypatch.setattr(outfit, "placeholders", lambda _: {})
+    monkeypatch.setattr(guest_setup, "placeholders", lambda _: {})
     return workspace.enter(agent, running(agent).id)
 
 
@@ -29,15 +29,15 @@ def ended():
 
 def test_an_end_that_no_caller_saw_is_recorded_once_in_the_starters_name(space, agent, hosted):
     command = space.start(["sh", "-c", "cat; exit 3"], stdin=True)
-    endings.sweep()
+    command_ends.sweep()
     assert ended() == []
     hosted.guest.write_stdin(command.id, b"", close=True)
     finish(hosted.guest, command.id)
-    endings.sweep()
+    command_ends.sweep()
     assert ended() == [{"command_id": command.id, "exit_code": 3}]
     list(space.follow(command.id))
     space.commands()
-    endings.sweep()
+    command_ends.sweep()
     assert Event.objects.filter(kind="command.ended").values_list("actor", "token").get() == (
         agent.name,
         agent.token_id,
@@ -48,10 +48,10 @@ def test_a_command_outlasts_a_pause_but_not_its_sandbox(space):
     command = space.start(["cat"], stdin=True)
     transitions.move(space.sandbox, state="pausing", snapshot_id=new_id())
     transitions.move(space.sandbox, state="paused", vm_id="", deadline=transitions.paused_until())
-    endings.sweep()
+    command_ends.sweep()
     assert ended() == []
     transitions.end(space.sandbox.id, "destroyed")
-    endings.sweep()
+    command_ends.sweep()
     assert ended() == [{"command_id": command.id, "why": "its sandbox ended (destroyed) before its exit was seen"}]
 
 
@@ -59,8 +59,8 @@ def test_a_command_that_never_started_is_closed_too(space):
     with pytest.raises(Invalid):
         space.start(["true"], cwd="/missing")
     OpenCommand.objects.create(sandbox=space.sandbox)  # The web process died before it could tell the guest.
-    endings.sweep()
+    command_ends.sweep()
     assert ["/missing" in detail["why"] for detail in ended()] == [True]
-    OpenCommand.objects.update(created_at=timezone.now() - endings.STARTING)
-    endings.sweep()
+    OpenCommand.objects.update(created_at=timezone.now() - command_ends.STARTING)
+    command_ends.sweep()
     assert "never started" in ended()[1]["why"]

@@ -9,8 +9,8 @@ from django.test.utils import CaptureQueriesContext
 from appliance.audit import chain
 from appliance.egress import profiles
 from appliance.policy import decide, request_from_url
-from appliance.sandboxes import services, tripwire
-from appliance.sandboxes.gateway import Sink, Source
+from appliance.processes.gateway import Sink, Source
+from appliance.sandboxes import lifecycle, tripwire
 from appliance.sandboxes.models import Sandbox
 from appliance.store.transactions import write_lock
 from tests.accounts import make_caller
@@ -20,7 +20,7 @@ SECRET_PART = f"{HOST}/private"
 
 
 def run(caller, profile="coding"):
-    id = services.create(caller, {"profile": profile}).id
+    id = lifecycle.create(caller, {"profile": profile}).id
     Sandbox.objects.filter(id=id).update(state="running", vm_id=id)
     return id
 

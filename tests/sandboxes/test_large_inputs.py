@@ -6,14 +6,16 @@ import pytest
 from django.db import connection
 from django.utils import timezone
 
+from appliance import uploads
 from appliance.access import accounts, roles
+from appliance.catalog import images
 from appliance.egress import grants, profiles
 from appliance.errors import Conflict, Forbidden, Invalid, TooMany
-from appliance.sandboxes import batches, images, services, tasks, transitions, uploads
-from appliance.sandboxes.gateway import Source
+from appliance.processes.gateway import Source
+from appliance.sandboxes import lifecycle, submission, transitions
 from appliance.sandboxes.models import Image, InputFile, Sandbox, Upload
-from appliance.sandboxes.worker import review, upkeep
-from appliance.store import generation
+from appliance.store import batches, generation
+from appliance.worker import maintenance, review
 from tests.accounts import CODER, make_caller
 from tests.sandboxes.support import paused, running
 
@@ -47,17 +49,17 @@ def rows_written(monkeypatch):
 )
 def test_one_accounts_queued_bytes_are_bounded(agent, other_agent, monkeypatch, bulk):
     monkeypatch.setenv("FUMEHOOD_MAX_QUEUED_MIB", "2")
-    first, _ = (tasks.submit(agent, TRUE | bulk) for _ in range(2))
+    first, _ = (submission.submit(agent, TRUE | bulk) for _ in range(2))
     with pytest.raises(TooMany, match="limit of 2 MiB of queued"):
-        tasks.submit(agent, TRUE | bulk)
-    tasks.submit(agent, TRUE)
-    tasks.submit(other_agent, TRUE | bulk)
+        submission.submit(agent, TRUE | bulk)
+    submission.submit(agent, TRUE)
+    submission.submit(other_agent, TRUE | bulk)
     transitions.end(first.id, "cancelled")
-    tasks.submit(agent, TRUE | bulk)
+    submission.submit(agent, TRUE | bulk)
 
 
 def test_a_page_ends_at_four_mib_and_the_next_goes_on_from_there(api, agent):
-    ids = [tasks.submit(agent, {"command": LARGE if index < 6 else ["true"]}).id for index in range(30)]
+    ids = [submission.submit(agent, {"command": LARGE if index < 6 else ["true"]}).id for index in range(30)]
     first = api(agent).get("tasks/", limit=1000)
     second = api(agent).get(first.json()["next"]).json()
     assert len(first.content) < 4 << 20
@@ -71,12 +73,12 @@ def test_a_suspension_cuts_egress_at_once_and_stops_work_in_batches(
 ):
     monkeypatch.setattr(review, "MOST_IN_A_ROUND", 4)
     for _ in range(10):
-        tasks.submit(agent, TRUE)
+        submission.submit(agent, TRUE)
     sandbox = running(agent)
     worker.launcher.vms[sandbox.vm_id] = ""
     accounts.suspend(operator, "ci-bot")
     assert Source().load().grants == []
-    neighbour = tasks.submit(other_agent, TRUE)
+    neighbour = submission.submit(other_agent, TRUE)
     rows_written.clear()
     assert worker.settle(sandbox, neighbour, rounds=1) == ["stopped", "running"]
     assert Sandbox.objects.filter(state="queued").exists()
@@ -89,9 +91,9 @@ def test_a_suspension_cuts_egress_at_once_and_stops_work_in_batches(
 def test_retention_works_in_batches(agent, rows_written):
     for _ in range(5):
         uploads.receive(agent, [b"x"])
-        transitions.end(tasks.submit(agent, {**TRUE, "files": [{"path": "a", "text": ""}]}).id, "cancelled")
+        transitions.end(submission.submit(agent, {**TRUE, "files": [{"path": "a", "text": ""}]}).id, "cancelled")
     rows_written.clear()
-    for prune in (upkeep.prune_outputs, upkeep.prune_uploads):
+    for prune in (maintenance.prune_outputs, maintenance.prune_uploads):
         prune(timezone.now() + timedelta(days=31))
     assert not (Upload.objects.exists() or InputFile.objects.exists() or Sandbox.objects.filter(outputs_pruned=False))
     assert max(rows_written) == 1
@@ -99,16 +101,16 @@ def test_retention_works_in_batches(agent, rows_written):
 
 def test_an_upload_is_kept_while_its_import_waits(admin):
     job = images.import_upload(admin, "tool", uploads.receive(admin, [b"x"]).id)
-    upkeep.prune_uploads(timezone.now() + timedelta(days=1))
+    maintenance.prune_uploads(timezone.now() + timedelta(days=1))
     assert Upload.objects.get() == job.upload
 
 
 @pytest.mark.django_db(transaction=True)
 def test_large_copies_are_written_one_at_a_time_and_share_a_snapshot(agent, worker, rows_written):
-    parent = services.create(agent, {"env": LARGE_ENV})
+    parent = lifecycle.create(agent, {"env": LARGE_ENV})
     worker.settle()
     rows_written.clear()
-    copies = services.fork(agent, parent.id, 4)
+    copies = lifecycle.fork(agent, parent.id, 4)
     assert (len(rows_written), len({copy.snapshot_id for copy in copies})) == (4, 1)
     assert set(worker.settle(*copies)) == {"running"}
     assert all(copy.env == LARGE_ENV for copy in copies)
@@ -116,16 +118,16 @@ def test_large_copies_are_written_one_at_a_time_and_share_a_snapshot(agent, work
 
 def test_a_fork_that_fails_half_way_leaves_no_copy(coder, monkeypatch):
     caller = make_caller("forker", CODER | {"limits": {"concurrent": 4}})
-    parent, announce = running(caller, env=LARGE_ENV), services._announce
+    parent, announce = running(caller, env=LARGE_ENV), lifecycle._announce
 
     def then_take_a_place(*arguments, **detail):
         announce(*arguments, **detail)
-        monkeypatch.setattr(services, "_announce", announce)
-        services.create(caller, {})
+        monkeypatch.setattr(lifecycle, "_announce", announce)
+        lifecycle.create(caller, {})
 
-    monkeypatch.setattr(services, "_announce", then_take_a_place)
+    monkeypatch.setattr(lifecycle, "_announce", then_take_a_place)
     with pytest.raises(Forbidden, match="concurrent 5"):
-        services.fork(caller, parent.id, 3)
+        lifecycle.fork(caller, parent.id, 3)
     assert [copy.state for copy in Sandbox.objects.filter(parent=parent.id)] == ["error"]
 
 
@@ -133,10 +135,10 @@ def test_a_fork_that_fails_half_way_leaves_no_copy(coder, monkeypatch):
 def test_profiles_are_compiled_before_the_lock_is_taken(agent, monkeypatch):
     sleeping, locked = paused(agent), []
     monkeypatch.setattr(grants, "check", lambda *_: locked.append(connection.in_atomic_block))
-    tasks.submit(agent, TRUE)
-    services.create(agent, {})
-    services.fork(agent, sleeping.id)
-    services.resume(agent, sleeping.id)
+    submission.submit(agent, TRUE)
+    lifecycle.create(agent, {})
+    lifecycle.fork(agent, sleeping.id)
+    lifecycle.resume(agent, sleeping.id)
     assert locked == [False] * 4
 
 
@@ -152,7 +154,7 @@ def test_what_goes_between_the_checks_and_the_lock_is_noticed(coder, system, mon
         "upload": (lambda: Upload.objects.all().delete(), Invalid, "no upload"),
     }[change]
     acts = [act]
-    monkeypatch.setattr(tasks.host, "require_open", lambda: acts and acts.pop()())
+    monkeypatch.setattr(submission.host, "require_open", lambda: acts and acts.pop()())
     with pytest.raises(refusal, match=said):
-        tasks.submit(caller, {**TRUE, "profile": "brief", "files": [{"path": "a", "upload": upload.id}]})
+        submission.submit(caller, {**TRUE, "profile": "brief", "files": [{"path": "a", "upload": upload.id}]})
     assert not Sandbox.objects.exists()

@@ -9,19 +9,20 @@ import pytest
 from django.utils import timezone
 from huey.registry import Message
 
+from appliance import uploads
 from appliance.access import roles, tokens
 from appliance.egress import profiles
 from appliance.errors import Conflict, Forbidden, NotFound, Unauthenticated
 from appliance.machines.client import Shape
-from appliance.sandboxes import outputs, services, tasks, transitions, uploads, work, workspace
-from appliance.sandboxes.gateway import Source
+from appliance.processes.gateway import Source
+from appliance.sandboxes import lifecycle, outputs, queries, submission, transitions, workspace
 from appliance.sandboxes.models import Sandbox, Upload
-from appliance.sandboxes.queue import JsonSerializer
 from appliance.sandboxes.states import ACTIVE
-from appliance.sandboxes.worker import pause, steps, upkeep
-from appliance.sandboxes.worker.pool import Pool, Spare
-from appliance.sandboxes.worker.reconciler import Reconciler, _has_cpu_to_spare
-from appliance.sandboxes.worker.starter import Starter
+from appliance.store.queue import JsonSerializer
+from appliance.worker import maintenance, pause, steps
+from appliance.worker.pool import Pool, Spare
+from appliance.worker.reconciler import Reconciler, _has_cpu_to_spare
+from appliance.worker.starter import Starter
 from tests.accounts import CODER, make_caller
 from tests.sandboxes.support import paused, running
 
@@ -29,7 +30,7 @@ pytestmark = pytest.mark.django_db
 
 
 def test_of_two_moves_that_race_one_wins(agent):
-    task = tasks.submit(agent, {"command": ["true"]})
+    task = submission.submit(agent, {"command": ["true"]})
     stale = Sandbox.objects.get(id=task.id)
     assert transitions.end(task.id, "cancelled")
     assert not transitions.move(stale, state="starting", vm_id="a" * 20)
@@ -38,44 +39,44 @@ def test_of_two_moves_that_race_one_wins(agent):
 
 
 def test_only_running_work_has_a_grant(agent):
-    sandbox = services.create(agent, {"profile": "coding", "secrets": ["llm-key"]})
+    sandbox = lifecycle.create(agent, {"profile": "coding", "secrets": ["llm-key"]})
     for state in ("queued", "starting", "running", "pausing", "paused", "destroyed"):
         Sandbox.objects.update(state=state)
         assert [grant.sandbox for grant in Source().load().grants] == [sandbox.id] * (state == "running")
 
 
 def test_others_work_is_hidden_and_watching_is_not_containing(agent, other_agent, auditor, operator):
-    id = tasks.submit(agent, {"command": ["true"]}).id
+    id = submission.submit(agent, {"command": ["true"]}).id
     with pytest.raises(NotFound):
-        work.end(other_agent, "task", id)
+        lifecycle.end(other_agent, "task", id)
     with pytest.raises(Forbidden, match=r"work\.contain"):
-        work.end(auditor, "task", id)
-    assert work.end(operator, "task", id, "why not").state == "cancelled"
+        lifecycle.end(auditor, "task", id)
+    assert lifecycle.end(operator, "task", id, "why not").state == "cancelled"
 
 
 def test_extending_again_and_again_does_not_outlast_the_role(agent):
     sandbox = running(agent)
     transitions.move(sandbox, started_at=timezone.now() - timedelta(seconds=3000))
-    services.extend(agent, sandbox.id, 500)
+    lifecycle.extend(agent, sandbox.id, 500)
     with pytest.raises(Forbidden, match="which is 3600, counting the 300"):
-        services.extend(agent, sandbox.id, 700)
+        lifecycle.extend(agent, sandbox.id, 700)
 
 
 def test_forks_and_resumes_stay_inside_the_concurrency(coder):
     caller = make_caller("forker", CODER | {"limits": {"concurrent": 3}})
     sleeping, parent = paused(caller), running(caller)
     with pytest.raises(Forbidden, match="concurrent 4"):
-        services.fork(caller, parent.id, 3)
-    assert len(services.fork(caller, parent.id, 2)) == 2
+        lifecycle.fork(caller, parent.id, 3)
+    assert len(lifecycle.fork(caller, parent.id, 2)) == 2
     with pytest.raises(Forbidden, match="concurrent 4"):
-        services.resume(caller, sleeping.id)
+        lifecycle.resume(caller, sleeping.id)
 
 
 def test_paused_sandboxes_count_against_the_roles_disk(coder):
     caller = make_caller("sleeper", CODER | {"limits": {"paused_mib": 600}})
     paused(caller)
     with pytest.raises(Forbidden, match="paused_mib 612"):
-        services.pause(caller, running(caller).id)
+        lifecycle.pause(caller, running(caller).id)
 
 
 def test_a_sandbox_whose_snapshot_turns_out_too_large_runs_on(coder, monkeypatch):
@@ -83,7 +84,7 @@ def test_a_sandbox_whose_snapshot_turns_out_too_large_runs_on(coder, monkeypatch
     sandbox = running(caller)
     vm_id = sandbox.vm_id
     monkeypatch.setattr(pause, "_save", lambda _: 601 << 20)
-    pause.pause(services.pause(caller, sandbox.id))
+    pause.pause(lifecycle.pause(caller, sandbox.id))
     sandbox.refresh_from_db()
     assert (sandbox.state, sandbox.vm_id, sandbox.snapshot_id) == ("running", vm_id, "")
     assert "paused_mib 601 is over the limit" in sandbox.error
@@ -104,16 +105,16 @@ def admit(monkeypatch):
 
 
 def test_one_owners_slow_starts_do_not_keep_others_waiting(agent, other_agent, admit):
-    slow = [tasks.submit(agent, {"command": ["true"]}).id for _ in range(3)]
+    slow = [submission.submit(agent, {"command": ["true"]}).id for _ in range(3)]
     assert admit() == slow[:2]
-    other = tasks.submit(other_agent, {"command": ["true"]}).id
+    other = submission.submit(other_agent, {"command": ["true"]}).id
     assert admit() == []
     Sandbox.objects.filter(id__in=slow[:2]).update(claimed_at=timezone.now() - timedelta(minutes=1))
     assert admit() == [other]
 
 
 def test_the_queue_waits_out_a_full_disk(agent, admit, monkeypatch):
-    id = tasks.submit(agent, {"command": ["true"]}).id
+    id = submission.submit(agent, {"command": ["true"]}).id
     monkeypatch.setenv("FUMEHOOD_RESERVE_MIB", str(2**40))
     assert admit() == []
     monkeypatch.delenv("FUMEHOOD_RESERVE_MIB")
@@ -122,7 +123,7 @@ def test_the_queue_waits_out_a_full_disk(agent, admit, monkeypatch):
 
 @pytest.mark.parametrize(("change", "why"), [({"permissions": []}, "tasks.submit"), ({"limits": {"timeout": 5}}, "5")])
 def test_queued_work_is_held_to_the_role_as_it_is_when_it_starts(agent, system, admit, change, why):
-    task = tasks.submit(agent, {"command": ["true"]})
+    task = submission.submit(agent, {"command": ["true"]})
     roles.save(system, "coder", CODER | change)
     assert admit() == []
     task.refresh_from_db()
@@ -148,7 +149,7 @@ def test_resume_checks_the_role_as_it_is_now(agent, system):
     roles.save(system, "coder", CODER | {"limits": {"memory_mib": 512}})
     assert agent.still_valid()
     with pytest.raises(Forbidden, match="memory_mib 1024"):
-        services.resume(agent, sandbox.id)
+        lifecycle.resume(agent, sandbox.id)
 
 
 def test_a_paused_sandbox_expires(agent, monkeypatch):
@@ -163,7 +164,7 @@ def test_a_paused_sandbox_expires(agent, monkeypatch):
 
 def test_a_profile_that_unfinished_work_uses_is_not_deleted(admin):
     profiles.save(admin, "busy", {})
-    task = tasks.submit(admin, {"command": ["true"], "profile": "busy"})
+    task = submission.submit(admin, {"command": ["true"], "profile": "busy"})
     with pytest.raises(Conflict, match=f"task {task.id}"):
         profiles.delete(admin, "busy")
 
@@ -190,23 +191,23 @@ def test_a_small_host_refills_its_pool_after_a_tasks_first_moments(monkeypatch, 
 
 
 def test_retention_removes_old_outputs_and_keeps_the_record(agent):
-    old, new = (tasks.submit(agent, {"command": ["true"]}) for _ in range(2))
+    old, new = (submission.submit(agent, {"command": ["true"]}) for _ in range(2))
     for task, age in ((old, 31), (new, 29)):
         task.folder.mkdir()
         (task.folder / "stdout").write_text("kept")
         transitions.move(task, state="cancelled", ended_at=timezone.now() - timedelta(days=age))
-    upkeep.prune_outputs(timezone.now())
+    maintenance.prune_outputs(timezone.now())
     assert (old.folder.exists(), outputs.read(new, "stdout", 0)) == (False, b"kept")
     with pytest.raises(NotFound, match="retention"):
-        outputs.open_stream(work.get(agent, "task", old.id), "stdout")
+        outputs.open_stream(queries.get(agent, "task", old.id), "stdout")
 
 
 def test_an_upload_is_kept_while_a_task_waits_for_it(agent, settings):
     wanted, unwanted = (uploads.receive(agent, [b"x"]) for _ in range(2))
-    tasks.submit(agent, {"command": ["true"], "files": [{"path": "a", "upload": wanted.id}]})
+    submission.submit(agent, {"command": ["true"], "files": [{"path": "a", "upload": wanted.id}]})
     stray = settings.LAYOUT.uploads / os.urandom(10).hex()
     stray.touch()
-    upkeep.prune_uploads(timezone.now() + timedelta(days=1))
+    maintenance.prune_uploads(timezone.now() + timedelta(days=1))
     assert list(Upload.objects.all()) == [wanted]
     assert [path.exists() for path in (wanted.path, unwanted.path, stray)] == [True, False, False]
 

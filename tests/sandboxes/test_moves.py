@@ -8,10 +8,10 @@ from django.utils import timezone
 from appliance.access import accounts, roles
 from appliance.audit.models import Event
 from appliance.errors import Conflict, Forbidden, Unavailable
-from appliance.sandboxes import host, services, tasks, transitions, work
+from appliance.sandboxes import host, lifecycle, submission, transitions
 from appliance.sandboxes.models import Sandbox
 from appliance.sandboxes.states import FINAL, MOVES, UNFINISHED, State
-from appliance.sandboxes.worker import pool, steps
+from appliance.worker import pool, steps
 from tests.accounts import CODER, make_caller
 from tests.sandboxes.support import paused, running, start
 
@@ -39,7 +39,7 @@ def fields_for(state):
 
 @pytest.mark.parametrize("kind", MOVES)
 def test_a_move_is_made_only_if_the_table_has_it(agent, kind):
-    id = (tasks.submit(agent, TRUE) if kind == "task" else services.create(agent, {})).id
+    id = (submission.submit(agent, TRUE) if kind == "task" else lifecycle.create(agent, {})).id
     for before in (*MOVES[kind], *FINAL):
         for after in set(State) - {before}:
             Sandbox.objects.update(**fields_for(before))
@@ -67,33 +67,33 @@ def test_a_move_that_breaks_an_invariant_is_refused(agent, changes, why):
 
 
 def test_a_resume_and_a_fork_keep_the_sandboxs_own_timeout_within_the_role(agent, system):
-    assert services.resume(agent, paused(agent, timeout=3000).id).timeout == 3000
-    assert services.fork(agent, running(agent, timeout=3000).id)[0].timeout == 3000
-    assert services.resume(agent, paused(agent, timeout=3000).id, 50).timeout == 50
+    assert lifecycle.resume(agent, paused(agent, timeout=3000).id).timeout == 3000
+    assert lifecycle.fork(agent, running(agent, timeout=3000).id)[0].timeout == 3000
+    assert lifecycle.resume(agent, paused(agent, timeout=3000).id, 50).timeout == 50
     sleeping = paused(agent, timeout=3000)
     roles.save(system, "coder", CODER | {"limits": {"timeout": 1000}})
     agent.confirm()
-    assert services.fork(agent, sleeping.id)[0].timeout == 1000
+    assert lifecycle.fork(agent, sleeping.id)[0].timeout == 1000
     with pytest.raises(Forbidden, match="timeout 3000"):
-        services.resume(agent, sleeping.id, 3000)
+        lifecycle.resume(agent, sleeping.id, 3000)
 
 
 def test_the_first_start_stays_and_the_times_add_up(agent, api, worker, clock):
-    sandbox = services.create(agent, {"timeout": 3000})
+    sandbox = lifecycle.create(agent, {"timeout": 3000})
     Sandbox.objects.update(created_at=timezone.now())
     clock(2)
     worker.settle(sandbox)
     first_start = sandbox.started_at
     clock(38)
-    services.pause(agent, sandbox.id)
+    lifecycle.pause(agent, sandbox.id)
     worker.settle()
     clock(3500)
-    services.resume(agent, sandbox.id)
+    lifecycle.resume(agent, sandbox.id)
     clock(1)
     assert worker.settle(sandbox) == ["running"]
     clock(5)
     assert (sandbox.started_at, sandbox.running_seconds) == (first_start, 43)
-    assert services.extend(agent, sandbox.id, 3595).timeout == 3600  # The role's limit counts from the resume.
+    assert lifecycle.extend(agent, sandbox.id, 3595).timeout == 3600  # The role's limit counts from the resume.
     ended = api(agent).delete(f"sandboxes/{sandbox.id}/").json()
     assert ended["timings"] == {"queued": 3, "starting": 0, "running": 43, "paused": 3500}
 
@@ -106,24 +106,24 @@ def test_a_row_from_before_timings_were_summed_keeps_its_times():
 
 @pytest.mark.parametrize("then", ["paused", "destroyed", "timed_out"])
 def test_copies_run_whatever_their_parent_does_next(agent, worker, then):
-    parent = services.create(agent, {})
+    parent = lifecycle.create(agent, {})
     worker.settle(parent)
-    files, copies = parent.vm_id, services.fork(agent, parent.id, 3)
+    files, copies = parent.vm_id, lifecycle.fork(agent, parent.id, 3)
     if then == "paused":
-        steps.pause_sandbox.call_local(services.pause(agent, parent.id).id)
+        steps.pause_sandbox.call_local(lifecycle.pause(agent, parent.id).id)
     elif then == "destroyed":
-        work.end(agent, "sandbox", parent.id)
+        lifecycle.end(agent, "sandbox", parent.id)
     else:
-        services.extend(agent, parent.id, 0)
+        lifecycle.extend(agent, parent.id, 0)
     assert worker.settle(parent, *copies) == [then, "running", "running", "running"]
     assert worker.launcher.vms == {copy.vm_id: files for copy in copies}
     assert list(worker.launcher.saved) == [parent.snapshot_id] * (then == "paused")
 
 
 def test_copies_of_a_parent_that_policy_stopped_do_not_run(agent, worker):
-    parent = services.create(agent, {})
+    parent = lifecycle.create(agent, {})
     worker.settle()
-    copies = services.fork(agent, parent.id, 2)
+    copies = lifecycle.fork(agent, parent.id, 2)
     transitions.end(parent.id, "stopped", "the tripwire")
     assert worker.settle(*copies) == ["error", "error"]
     assert copies[1].error.endswith("could not be copied: it was stopped: the tripwire")
@@ -133,30 +133,30 @@ def test_copies_of_a_parent_that_policy_stopped_do_not_run(agent, worker):
 def test_an_extension_at_the_deadline_either_holds_or_is_refused(agent, clock):
     early, late = running(agent, timeout=5), running(agent, timeout=5)
     clock(5)
-    services.extend(agent, early.id, 499)
+    lifecycle.extend(agent, early.id, 499)
     for as_the_worker_read_it in (early, late):
-        services.expire(as_the_worker_read_it)
+        lifecycle.expire(as_the_worker_read_it)
     with pytest.raises(Conflict, match="timed_out"):
-        services.extend(agent, late.id, 499)
+        lifecycle.extend(agent, late.id, 499)
     assert Sandbox.objects.get(id=early.id).state == "running"
 
 
 def test_a_resume_at_the_end_of_a_pause_holds(agent, clock):
     sandbox = paused(agent)
     clock(8 * 86400)
-    services.resume(agent, sandbox.id)
-    services.expire(sandbox)
+    lifecycle.resume(agent, sandbox.id)
+    lifecycle.expire(sandbox)
     assert Sandbox.objects.get(id=sandbox.id).state == "queued"
 
 
 def test_a_timeout_of_nothing_expires_at_once_and_keeps_the_timeout(agent):
-    sandbox = services.extend(agent, running(agent, timeout=900, on_timeout="pause").id, 0)
+    sandbox = lifecycle.extend(agent, running(agent, timeout=900, on_timeout="pause").id, 0)
     assert (sandbox.state, sandbox.timeout) == ("pausing", 900)
 
 
 @pytest.mark.parametrize("shrinks", ["role", "host"])
 def test_a_resume_that_no_longer_fits_keeps_its_files(agent, system, worker, monkeypatch, shrinks):
-    sandbox = services.resume(agent, paused(agent, memory_mib=1024).id)
+    sandbox = lifecycle.resume(agent, paused(agent, memory_mib=1024).id)
     if shrinks == "role":
         roles.save(system, "coder", CODER | {"limits": {"memory_mib": 512}})
     else:
@@ -173,7 +173,7 @@ def test_room_for_a_snapshot_is_checked_at_its_peak(agent, worker, monkeypatch):
         monkeypatch.setattr(host.shutil, "disk_usage", lambda _, free=free_mib: type("Usage", (), {"free": free << 20}))
         pool.Pool().refill(sandbox.shape)
         assert bool(built) == fits
-        for save in (services.fork, services.pause):
+        for save in (lifecycle.fork, lifecycle.pause):
             if fits:
                 save(agent, sandbox.id)
             else:
@@ -184,7 +184,7 @@ def test_room_for_a_snapshot_is_checked_at_its_peak(agent, worker, monkeypatch):
 def test_a_role_that_only_contains_ends_anyones_work_and_learns_nothing_of_it(api, agent):
     guard = api(make_caller("guard", {"permissions": ["work.contain"]}))
     private = {"labels": {"customer": "hush"}, "profile": "coding", "secrets": ["llm-key"]}
-    task, sandbox = tasks.submit(agent, {"command": ["echo", "hush"], **private}), running(agent, **private)
+    task, sandbox = submission.submit(agent, {"command": ["echo", "hush"], **private}), running(agent, **private)
     replies = [guard.post(f"tasks/{task.id}/cancel/"), guard.delete(f"sandboxes/{sandbox.id}/")]
     assert [reply.json()["state"] for reply in replies] == ["cancelled", "destroyed"]
     assert not any(word in reply.content for reply in replies for word in (b"hush", b"llm-key"))
@@ -192,7 +192,7 @@ def test_a_role_that_only_contains_ends_anyones_work_and_learns_nothing_of_it(ap
 
 
 def test_an_ordinary_end_is_no_error(api, agent, operator, worker):
-    task = start(tasks.submit(agent, TRUE))
+    task = start(submission.submit(agent, TRUE))
     api(operator).post(f"tasks/{task.id}/cancel/", {"why": "wrong branch"})
     worker.guest.signal.side_effect = Unavailable("no answer")
     worker.settle()
@@ -204,9 +204,9 @@ def test_an_ordinary_end_is_no_error(api, agent, operator, worker):
 
 
 def test_work_that_a_suspension_stops_says_who_and_why(agent, operator, worker):
-    sandbox = services.create(agent, {})
+    sandbox = lifecycle.create(agent, {})
     worker.settle()
-    task = tasks.submit(agent, TRUE)
+    task = submission.submit(agent, TRUE)
     accounts.suspend(operator, "ci-bot", "it leaks")
     assert worker.settle(sandbox, task) == ["stopped", "stopped"]
     for one in (sandbox, task):

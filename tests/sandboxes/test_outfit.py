@@ -6,7 +6,7 @@ from appliance import environment
 from appliance.audit.models import Event
 from appliance.errors import Invalid
 from appliance.machines.guest import OldAgent
-from appliance.sandboxes import outfit, services
+from appliance.sandboxes import guest_setup, lifecycle
 from appliance.sandboxes.stdin import Input
 from tests.guest.conftest import guest, hosted  # noqa: F401
 from tests.guest.shell import finish, start
@@ -34,9 +34,9 @@ def test_an_old_agent_resumes_with_its_own_range_and_that_is_recorded(
     settings.LAYOUT = type(settings.LAYOUT)(tmp_path)
     settings.LAYOUT.ca_certificate.parent.mkdir(parents=True, exist_ok=True)
     settings.LAYOUT.ca_certificate.write_bytes(OUR_PEM)
-    sandbox = services.create(agent, {})
+    sandbox = lifecycle.create(agent, {})
     for one in (guest, old):
-        outfit.prepare(one, sandbox)
+        guest_setup.prepare(one, sandbox)
     assert [address_of(one, "a.example") for one in (guest, old)] == ["100.64.1.1", "198.18.1.1"]
     assert "stand-in addresses" in Event.objects.get(kind="sandbox.outdated", sandbox=sandbox.id).detail["why"]
 

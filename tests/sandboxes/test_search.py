@@ -2,7 +2,7 @@
 
 import pytest
 
-from appliance.sandboxes import host, services, tasks
+from appliance.sandboxes import host, lifecycle, submission
 from appliance.sandboxes.models import Sandbox
 from tests.accounts import CODER, make_caller
 from tests.sandboxes.support import running
@@ -13,9 +13,11 @@ pytestmark = pytest.mark.django_db
 @pytest.fixture
 def find(api, agent, other_agent, auditor):
     made = {
-        "tests": tasks.submit(agent, {"command": ["pytest", "-k", "CAFÉ"], "labels": {"ticket": "104", "0": "a=b"}}),
-        "build": tasks.submit(agent, {"command": ["sh", "-c", 'echo "100%"\nmake'], "labels": {"ticket": "1042"}}),
-        "other": tasks.submit(other_agent, {"command": ["pytest"], "profile": "coding", "labels": {"draft": ""}}),
+        "tests": submission.submit(
+            agent, {"command": ["pytest", "-k", "CAFÉ"], "labels": {"ticket": "104", "0": "a=b"}}
+        ),
+        "build": submission.submit(agent, {"command": ["sh", "-c", 'echo "100%"\nmake'], "labels": {"ticket": "1042"}}),
+        "other": submission.submit(other_agent, {"command": ["pytest"], "profile": "coding", "labels": {"draft": ""}}),
     }
     Sandbox.objects.filter(pk=made["build"].pk).update(id="abcdef0123456789abcd")
     names = {Sandbox.objects.get(pk=task.pk).id: name for name, task in made.items()}
@@ -56,7 +58,7 @@ def test_labels_match_exactly(find):
 
 def test_copies_are_found_like_their_parent(api, agent):
     running(agent)
-    services.fork(agent, running(agent, labels={"job": "eval"}).id, 2)
+    lifecycle.fork(agent, running(agent, labels={"job": "eval"}).id, 2)
     assert len(api(agent).get("sandboxes/", label="job=eval", q="eval").json()["results"]) == 3
 
 
@@ -69,7 +71,7 @@ def test_the_limits_and_defaults_in_force_are_those_that_a_request_gets(coder, m
     monkeypatch.setenv("FUMEHOOD_MAX_DISK_MIB", "1024")
     limits = {"memory_mib": 256, "disk_mib": 9999, "requests_per_minute": 50}
     caller = make_caller("small", CODER | {"limits": limits, "defaults": {"timeout": 30, "profile": "coding"}})
-    in_force, task = host.in_force(caller.role), tasks.submit(caller, {"command": ["true"]})
+    in_force, task = host.in_force(caller.role), submission.submit(caller, {"command": ["true"]})
     assert in_force.limits.items() >= {**limits, "disk_mib": 1024, "queued": 1000}.items()
     assert in_force.defaults == {name: getattr(task, name) for name in in_force.defaults}
     assert (task.memory_mib, task.disk_mib, task.timeout, task.profile) == (256, 1024, 30, "coding")

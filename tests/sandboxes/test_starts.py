@@ -9,9 +9,9 @@ import pytest
 from django.utils import timezone
 
 from appliance.machines.guest import GuestFault
-from appliance.sandboxes import host, outfit, services, tasks, transitions
-from appliance.sandboxes.worker import provision, reconciler, steps
-from appliance.sandboxes.worker.pool import Pool
+from appliance.sandboxes import guest_setup, host, lifecycle, submission, transitions
+from appliance.worker import provision, reconciler, steps
+from appliance.worker.pool import Pool
 from tests.sandboxes.support import paused, running
 
 pytestmark = pytest.mark.django_db
@@ -24,13 +24,13 @@ def machines(monkeypatch):
     monkeypatch.setattr(host, "launcher", lambda: launcher)
     monkeypatch.setattr(host, "guest", lambda vm_id: guest)
     monkeypatch.setattr(host, "require_room", lambda: None)
-    monkeypatch.setattr(outfit, "prepare", lambda guest, sandbox: None)
+    monkeypatch.setattr(guest_setup, "prepare", lambda guest, sandbox: None)
     monkeypatch.setattr(provision, "pool", Pool())
     return SimpleNamespace(launcher=launcher, guest=guest)
 
 
 def go_through(agent, machines, *fates):
-    task = tasks.submit(agent, {"command": ["true"]})
+    task = submission.submit(agent, {"command": ["true"]})
     for fate in fates:
         assert task.state == "queued"
         transitions.move(task, state="starting", vm_id="a" * 20, attempts=task.attempts + 1)
@@ -82,7 +82,7 @@ def test_a_step_of_the_clock_just_after_the_start_leaves_the_timeout_as_it_was(a
 def test_a_resume_begins_with_no_failures_counted(agent):
     sandbox = paused(agent)
     transitions.move(sandbox, attempts=3, interruptions=9)
-    resumed = services.resume(agent, sandbox.id)
+    resumed = lifecycle.resume(agent, sandbox.id)
     assert (resumed.state, resumed.attempts, resumed.interruptions) == ("queued", 0, 0)
 
 

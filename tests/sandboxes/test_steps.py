@@ -14,13 +14,13 @@ from django.db import connection
 from django.utils import timezone
 
 from appliance.audit.models import Event
-from appliance.sandboxes import outputs, services, tasks, transitions, work
+from appliance.sandboxes import lifecycle, outputs, submission, transitions
 from appliance.sandboxes.models import Sandbox
-from appliance.sandboxes.queue import huey
-from appliance.sandboxes.worker import leases, steps
-from appliance.sandboxes.worker.spool import Spool
-from appliance.store import bells
+from appliance.store import notifications
+from appliance.store.queue import huey
 from appliance.store.transactions import write_lock
+from appliance.worker import leases, steps
+from appliance.worker.spool import Spool
 from tests.machines.launchers import eventually
 from tests.sandboxes.support import running, start
 
@@ -40,24 +40,24 @@ def test_every_step_whose_message_is_lost_is_queued_again(agent, worker):
         worker.lose_messages()
         return worker.settle(*rows)
 
-    sandbox, task = services.create(agent, {}), tasks.submit(agent, TRUE)
+    sandbox, task = lifecycle.create(agent, {}), submission.submit(agent, TRUE)
     assert after_a_loss(sandbox, task) == ["running", "running"]
     assert (task.attempts, task.interruptions) == (1, 0)
-    [copy] = services.fork(agent, sandbox.id)
+    [copy] = lifecycle.fork(agent, sandbox.id)
     assert after_a_loss(copy) == ["running"]
-    services.pause(agent, sandbox.id)
+    lifecycle.pause(agent, sandbox.id)
     assert after_a_loss(sandbox) == ["paused"]
     worker.guest.signal.side_effect = OSError
-    work.end(agent, "task", task.id)
+    lifecycle.end(agent, "task", task.id)
     assert after_a_loss(task) == ["cancelled"]
     for one in (sandbox, copy):
-        work.end(agent, "sandbox", one.id)
+        lifecycle.end(agent, "sandbox", one.id)
     after_a_loss()
     assert (worker.launcher.vms, worker.launcher.saved) == ({}, {})
 
 
 def test_a_repeated_message_does_nothing_while_its_step_runs_or_afterwards(agent, worker):
-    task = tasks.submit(agent, TRUE)
+    task = submission.submit(agent, TRUE)
     worker.guest.wait_ready.side_effect = lambda _: (worker.tick(), steps.provision_sandbox.call_local(task.id))
     for _ in range(3):
         worker.tick()
@@ -67,7 +67,7 @@ def test_a_repeated_message_does_nothing_while_its_step_runs_or_afterwards(agent
 
 
 def test_a_start_whose_thread_dies_is_begun_again_on_a_new_vm(agent, worker):
-    task = tasks.submit(agent, TRUE)
+    task = submission.submit(agent, TRUE)
     worker.tick()
     worker.guest.wait_ready.side_effect = [SystemExit, None]
     with pytest.raises(SystemExit):
@@ -87,7 +87,7 @@ def test_a_start_whose_thread_dies_is_begun_again_on_a_new_vm(agent, worker):
 def test_another_workers_lease_holds_only_while_it_is_at_work(
     agent, worker, monkeypatch, holder, seconds_left, state, hours
 ):
-    task = tasks.submit(agent, TRUE)
+    task = submission.submit(agent, TRUE)
     worker.tick()
     with subprocess.Popen(["true"]) as ended:
         pid = os.getppid() if holder == "lives" else ended.pid
@@ -99,7 +99,7 @@ def test_another_workers_lease_holds_only_while_it_is_at_work(
 
 
 def test_a_step_that_lost_its_lease_moves_nothing(agent):
-    sandbox = services.pause(agent, running(agent).id)
+    sandbox = lifecycle.pause(agent, running(agent).id)
     with leases.claim(sandbox.id, always) as ours:
         Sandbox.objects.update(lease="1-other")
         assert not transitions.move(ours, state="paused", vm_id="")
@@ -115,10 +115,10 @@ def test_a_long_step_keeps_its_lease(agent):
 
 def test_one_owners_slow_steps_leave_threads_for_others(agent, other_agent, worker):
     owners = [agent] * (steps.MOST_SLOW_STEPS_EACH + 1) + [other_agent]
-    sandboxes = [services.create(owner, {}) for owner in owners]
+    sandboxes = [lifecycle.create(owner, {}) for owner in owners]
     worker.settle()
     for owner, sandbox in zip(owners, sandboxes, strict=True):
-        services.pause(owner, sandbox.id)
+        lifecycle.pause(owner, sandbox.id)
     with ExitStack() as busy:
         for sandbox in sandboxes[:-2]:
             busy.enter_context(leases.claim(sandbox.id, always))
@@ -128,7 +128,7 @@ def test_one_owners_slow_steps_leave_threads_for_others(agent, other_agent, work
 
 
 def test_output_that_two_workers_copy_is_kept_once(agent, worker):
-    task = start(tasks.submit(agent, TRUE))
+    task = start(submission.submit(agent, TRUE))
     worker.guest.read.side_effect = lambda id, at, *_: SimpleNamespace(
         stdout=b"abcd"[at : at + 2], stdout_offset=at + 2, stderr=b"", stderr_offset=0, truncated=False
     )
@@ -138,12 +138,12 @@ def test_output_that_two_workers_copy_is_kept_once(agent, worker):
 
 
 def test_bad_rows_do_not_end_the_round(agent, worker, caplog):
-    damaged, overdue = services.create(agent, {}), services.create(agent, {})
+    damaged, overdue = lifecycle.create(agent, {}), lifecycle.create(agent, {})
     worker.settle()
     Sandbox.objects.filter(id=damaged.id).update(lease="garbage", secrets=7, phase_seconds=7, deadline=timezone.now())
     Sandbox.objects.filter(id=overdue.id).update(deadline=timezone.now())
     worker.reconciler.reviewed = -1
-    unstartable, good = tasks.submit(agent, TRUE), tasks.submit(agent, TRUE)
+    unstartable, good = submission.submit(agent, TRUE), submission.submit(agent, TRUE)
     Sandbox.objects.filter(id=unstartable.id).update(image_digest="garbage")
     assert worker.settle(overdue, unstartable, good) == ["timed_out", "error", "running"]
     assert f"sandbox {damaged.id} is left until the next round" in caplog.text
@@ -152,11 +152,11 @@ def test_bad_rows_do_not_end_the_round(agent, worker, caplog):
 @pytest.mark.django_db(transaction=True)
 def test_a_task_whose_transaction_commits_late_is_announced_and_run_only_then(agent, worker, monkeypatch):
     submitted, commit, rung = threading.Event(), threading.Event(), []
-    monkeypatch.setattr(bells, "ring", lambda topic, *_: rung.append(topic))
+    monkeypatch.setattr(notifications, "ring", lambda topic, *_: rung.append(topic))
 
     def submit():
         with write_lock(limit=60):
-            tasks.submit(agent, TRUE)
+            submission.submit(agent, TRUE)
             submitted.set()
             commit.wait(30)
         connection.close()
@@ -175,8 +175,8 @@ def test_a_task_whose_transaction_commits_late_is_announced_and_run_only_then(ag
 WORKER = """
 import os, shutil, sys, django
 django.setup()
-from appliance.sandboxes.queue import huey
-from appliance.sandboxes.worker import process
+from appliance.store.queue import huey
+from appliance.worker import process
 if sys.argv[1] == "killed":
     remove = shutil.rmtree
     shutil.rmtree = lambda *arguments, **options: (remove(*arguments, **options), os.kill(os.getpid(), 9))
@@ -190,7 +190,7 @@ process.main()
 @pytest.mark.django_db(transaction=True)
 @pytest.mark.parametrize("runs", [("killed", "sound"), ("no queue",)], ids=["killed inside it", "queue unwritable"])
 def test_a_worker_frees_the_disk_after_a_fault(agent, settings, runs):
-    old = [tasks.submit(agent, TRUE) for _ in range(2)]
+    old = [submission.submit(agent, TRUE) for _ in range(2)]
     for task in old:
         task.folder.mkdir()
         transitions.move(task, state="cancelled", ended_at=timezone.now() - timedelta(days=31))

@@ -3,7 +3,7 @@ from django.db import transaction
 
 from appliance.audit.models import Event
 from appliance.errors import Conflict
-from appliance.sandboxes import tasks
+from appliance.sandboxes import submission
 from appliance.sandboxes.models import Image, Sandbox, Upload
 from appliance.store.models import Setting
 from tests.accounts import CODER, make_caller
@@ -69,7 +69,7 @@ def test_an_idempotency_key_is_per_owner_and_per_body(api, agent, other_agent):
 
 def test_a_submission_that_is_rolled_back_leaves_nothing_to_run(agent, django_capture_on_commit_callbacks):
     with django_capture_on_commit_callbacks() as wake_ups, pytest.raises(Conflict), transaction.atomic():
-        tasks.submit(agent, TRUE)
+        submission.submit(agent, TRUE)
         raise Conflict
     assert (wake_ups, Sandbox.objects.count()) == ([], 0)
 
@@ -97,13 +97,13 @@ def test_an_upload_is_its_owners_alone(api, agent, other_agent):
 
 def test_an_upload_past_the_limit_leaves_nothing(api, agent, settings, monkeypatch):
     before = set(settings.LAYOUT.uploads.iterdir())
-    monkeypatch.setattr("appliance.sandboxes.uploads.MAX_BYTES", 10)
+    monkeypatch.setattr("appliance.uploads.MAX_BYTES", 10)
     assert api(agent).post("uploads/", b"x" * 11, content_type="application/octet-stream").status_code == 413
     assert (set(settings.LAYOUT.uploads.iterdir()), Upload.objects.count()) == (before, 0)
 
 
 def test_the_audit_trail_has_names_of_variables_but_no_values(agent):
-    tasks.submit(agent, {"command": ["echo", "x" * 100_000], "env": {"PASSWORD": "hunter2"}})
+    submission.submit(agent, {"command": ["echo", "x" * 100_000], "env": {"PASSWORD": "hunter2"}})
     detail = Event.objects.get(kind="task.submitted").document["detail"]
     assert detail["env"] == ["PASSWORD"]
     assert "hunter2" not in str(detail)

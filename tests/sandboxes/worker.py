@@ -5,10 +5,10 @@ from types import SimpleNamespace
 from unittest.mock import MagicMock
 
 from appliance.errors import NotFound
-from appliance.sandboxes import host, outfit
-from appliance.sandboxes.queue import huey
-from appliance.sandboxes.worker import reconciler
-from appliance.sandboxes.worker.pool import pool
+from appliance.sandboxes import guest_setup, host
+from appliance.store.queue import huey
+from appliance.worker import reconciler
+from appliance.worker.pool import pool
 
 
 class Launcher:
@@ -55,7 +55,7 @@ class Worker:
         monkeypatch.setenv("FUMEHOOD_MAX_STARTING", "2")
         monkeypatch.setattr(host, "launcher", lambda: self.launcher)
         monkeypatch.setattr(host, "guest", lambda vm_id, patience=0: self.guest)
-        monkeypatch.setattr(outfit, "prepare", lambda guest, sandbox: None)
+        monkeypatch.setattr(guest_setup, "prepare", lambda guest, sandbox: None)
         monkeypatch.setattr(reconciler.Follower, "start", lambda follower: None)
         monkeypatch.setattr(reconciler, "SURVEY_SECONDS", -1)
         monkeypatch.setattr(pool, "size", 0)

@@ -6,7 +6,7 @@ import pytest
 from django.db import OperationalError, connection
 from django.db.transaction import TransactionManagementError
 
-from appliance.store import bells, generation
+from appliance.store import generation, notifications
 from appliance.store.models import Setting
 from appliance.store.transactions import long_holds, snapshot, write_lock
 
@@ -46,11 +46,11 @@ def test_a_stalled_writer_is_waited_for_only_so_long(settings, monkeypatch):
     assert (Setting.read("late"), Setting.read("later")) == (None, 1)
 
 
-def test_a_bell_rings_only_after_a_commit():
-    bells.listen("gateway")
-    assert bells.is_listening("gateway")
-    assert not bells.is_listening("nobody")
-    with bells.watching("generation") as wait:
+def test_a_notification_is_sent_only_after_a_commit():
+    notifications.listen("gateway")
+    assert notifications.is_listening("gateway")
+    assert not notifications.is_listening("nobody")
+    with notifications.watching("generation") as wait:
         with write_lock():
             generation.advance()
             assert not wait(0.05)

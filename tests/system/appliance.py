@@ -15,9 +15,9 @@ import httpx
 
 from appliance.cli.client import Client
 from appliance.layout import Layout
-from appliance.machines import launcher
 from appliance.machines.client import Launcher
 from appliance.machines.host import choose_runtime
+from appliance.processes import launcher
 from tests.machines.launchers import eventually
 from tests.namespaces.runtime import unpacked_base
 from tests.system import templates

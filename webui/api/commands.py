@@ -11,7 +11,7 @@ from django.urls import path
 from appliance import schemas
 from appliance.errors import Problem
 from appliance.machines.guest import Command, Exit
-from appliance.sandboxes import requests, stdin, workspace
+from appliance.sandboxes import specs, stdin, workspace
 from appliance.sandboxes.workspace import Workspace
 from appliance.schemas import BOOLEAN, INTEGER, STRING
 from webui import downloads
@@ -25,9 +25,9 @@ USER = {"type": "string", "minLength": 1, "maxLength": 64, "description": "A use
 SIZE = schemas.record({"columns": schemas.integer(1, 9999), "rows": schemas.integer(1, 9999)}, ["columns", "rows"])
 START = schemas.record(
     {
-        "command": requests.COMMAND,
-        "env": requests.ENV,
-        "workdir": requests.PATH,
+        "command": specs.COMMAND,
+        "env": specs.ENV,
+        "workdir": specs.PATH,
         "user": USER,
         "timeout": schemas.integer(description="Seconds after which it is killed."),
         "background": {**BOOLEAN, "description": "Answer at once instead of waiting for the exit."},

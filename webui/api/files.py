@@ -8,7 +8,7 @@ from django.urls import path
 
 from appliance import schemas
 from appliance.machines.guest import Entry
-from appliance.sandboxes import requests
+from appliance.sandboxes import specs
 from appliance.schemas import INTEGER, STRING
 from webui import downloads
 from webui.api import reading
@@ -25,12 +25,12 @@ ENTRY = schemas.record(
         "link_target": schemas.nullable(STRING),
     }
 )
-PLACE: dict[str, schemas.Schema] = {"path": {**requests.PATH, "x-required": True}, "user": USER}
+PLACE: dict[str, schemas.Schema] = {"path": {**specs.PATH, "x-required": True}, "user": USER}
 MODE = {"type": "string", "pattern": "^[0-7]{3,4}$", "x-expects": "a mode in octal, such as 755"}
 PUT_QUERY = {**PLACE, "mode": MODE, "tar": TAR}
 LIST_QUERY = {**PLACE, "depth": schemas.integer(1, 100, default=1)}
-MOVE = schemas.record({"path": requests.PATH, "to": requests.PATH, "user": USER}, ["path", "to"])
-FOLDER = schemas.record({"path": requests.PATH, "user": USER}, ["path"])
+MOVE = schemas.record({"path": specs.PATH, "to": specs.PATH, "user": USER}, ["path", "to"])
+FOLDER = schemas.record({"path": specs.PATH, "user": USER}, ["path"])
 
 
 def show(entry: Entry) -> dict[str, Any]:

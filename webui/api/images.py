@@ -6,8 +6,9 @@ from typing import Any
 from django.urls import path
 
 from appliance import schemas
+from appliance.catalog import images
 from appliance.errors import Invalid
-from appliance.sandboxes import images, requests
+from appliance.sandboxes import specs
 from appliance.sandboxes.models import Image, ImageJob
 from appliance.schemas import INTEGER, STRING, TIME
 from webui.api.base import PAGE_QUERY, Request, Response, View, describe, only_page, page, page_of, slot
@@ -28,9 +29,9 @@ JOB = schemas.record(
 MAKE = schemas.record(
     {
         "name": schemas.NAME,
-        "upload": {**requests.ID, "description": "An uploaded `docker save` or OCI archive."},
+        "upload": {**specs.ID, "description": "An uploaded `docker save` or OCI archive."},
         "tag": images.TAG,
-        "sandbox": {**requests.ID, "description": "Or a running sandbox of yours, whose files are saved."},
+        "sandbox": {**specs.ID, "description": "Or a running sandbox of yours, whose files are saved."},
     },
     ["name"],
 )

@@ -11,12 +11,11 @@ from prometheus_client import generate_latest
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
 from prometheus_client.registry import Collector
 
-from appliance import __version__
+from appliance import __version__, health
 from appliance.access import concurrency
 from appliance.audit import forwarding, tallies, verification
 from appliance.audit.models import Denial
 from appliance.egress import grants
-from appliance.sandboxes import health
 from appliance.sandboxes.models import Sandbox
 from appliance.sandboxes.states import State
 from appliance.store import transactions

@@ -8,7 +8,7 @@ from django.urls import path
 
 from appliance import schemas
 from appliance.errors import Conflict
-from appliance.sandboxes import requests, services, work
+from appliance.sandboxes import lifecycle, queries, specs
 from appliance.sandboxes.models import Kind, Sandbox
 from appliance.sandboxes.states import State
 from webui.api import work as shared
@@ -22,10 +22,10 @@ FIELDS = {
     "snapshot_mib": schemas.INTEGER,
 }
 SANDBOX = schemas.complete(FIELDS)
-EXTEND = schemas.record({"timeout": {**requests.TIMEOUT, "description": "Seconds from now."}}, ["timeout"])
-_OWN_TIMEOUT = {**requests.TIMEOUT, "description": "Seconds. Left out, the sandbox's own timeout, within the role."}
+EXTEND = schemas.record({"timeout": {**specs.TIMEOUT, "description": "Seconds from now."}}, ["timeout"])
+_OWN_TIMEOUT = {**specs.TIMEOUT, "description": "Seconds. Left out, the sandbox's own timeout, within the role."}
 RESUME = schemas.record({"timeout": _OWN_TIMEOUT})
-FORK = schemas.record({"count": services.FORK_COUNT, "timeout": _OWN_TIMEOUT})
+FORK = schemas.record({"count": lifecycle.FORK_COUNT, "timeout": _OWN_TIMEOUT})
 
 
 def show(sandbox: Sandbox) -> dict[str, Any]:
@@ -47,7 +47,7 @@ class Steering(View):
         """Do `act`, then wait for the sandboxes that it set in motion, as long as the query says."""
         deadline = time.monotonic() + self.query(shared.FULL_WAIT)["wait"]
         with slot(request.caller):
-            return [services.settled(request.caller, one.id, deadline - time.monotonic()) for one in act()]
+            return [lifecycle.settled(request.caller, one.id, deadline - time.monotonic()) for one in act()]
 
 
 class Sandboxes(Steering):
@@ -55,10 +55,10 @@ class Sandboxes(Steering):
     def get(self, request: Request) -> Response:
         return shared.listing(request, self.query(shared.LIST_QUERY), Kind.SANDBOX, show)
 
-    @describe("Create a sandbox", body=requests.SANDBOX, reply=SANDBOX, status=201, query=shared.FULL_WAIT)
+    @describe("Create a sandbox", body=specs.SANDBOX, reply=SANDBOX, status=201, query=shared.FULL_WAIT)
     def post(self, request: Request) -> Response:
         """Answers once it runs, or after `wait` seconds with the state that it has then."""
-        [sandbox] = self.settle(request, lambda: [services.create(request.caller, self.body())])
+        [sandbox] = self.settle(request, lambda: [lifecycle.create(request.caller, self.body())])
         return Response(show(sandbox), status=201, headers={"Location": f"{request.path}{sandbox.id}/"})
 
 
@@ -69,26 +69,26 @@ class One(View):
     def get(self, request: Request, id: str) -> Response:
         seconds = self.query({"wait": shared.WAIT}).get("wait")
         if not seconds:
-            return Response(show(work.get(request.caller, Kind.SANDBOX, id)))
+            return Response(show(queries.get(request.caller, Kind.SANDBOX, id)))
         with slot(request.caller):
-            return Response(show(services.settled(request.caller, id, seconds)))
+            return Response(show(lifecycle.settled(request.caller, id, seconds)))
 
     @describe("Destroy a sandbox", reply=SANDBOX, query=shared.WHY["properties"])
     def delete(self, request: Request, id: str) -> Response:
         why = self.query(shared.WHY["properties"]).get("why", "")
-        return Response(show(work.end(request.caller, Kind.SANDBOX, id, why)))
+        return Response(show(lifecycle.end(request.caller, Kind.SANDBOX, id, why)))
 
 
 class Extend(View):
     @describe("Move a sandbox's deadline", body=EXTEND, reply=SANDBOX)
     def post(self, request: Request, id: str) -> Response:
-        return Response(show(services.extend(request.caller, id, self.body(EXTEND)["timeout"])))
+        return Response(show(lifecycle.extend(request.caller, id, self.body(EXTEND)["timeout"])))
 
 
 class Pause(Steering):
     @describe("Pause a sandbox, with its memory and processes", reply=SANDBOX, query=shared.FULL_WAIT)
     def post(self, request: Request, id: str) -> Response:
-        [sandbox] = self.settle(request, lambda: [services.pause(request.caller, id)])
+        [sandbox] = self.settle(request, lambda: [lifecycle.pause(request.caller, id)])
         if sandbox.state not in (State.PAUSING, State.PAUSED):
             raise _thwarted(sandbox)
         return Response(show(sandbox))
@@ -98,7 +98,7 @@ class Resume(Steering):
     @describe("Resume a paused sandbox", body=RESUME, reply=SANDBOX, query=shared.FULL_WAIT)
     def post(self, request: Request, id: str) -> Response:
         timeout = self.body(RESUME).get("timeout")
-        [sandbox] = self.settle(request, lambda: [services.resume(request.caller, id, timeout)])
+        [sandbox] = self.settle(request, lambda: [lifecycle.resume(request.caller, id, timeout)])
         if sandbox.state == State.PAUSED or sandbox.is_final:
             raise _thwarted(sandbox)
         return Response(show(sandbox))
@@ -110,7 +110,7 @@ class Fork(Steering):
     )
     def post(self, request: Request, id: str) -> Response:
         asked = self.body(FORK)
-        copies = self.settle(request, lambda: services.fork(request.caller, id, **asked))
+        copies = self.settle(request, lambda: lifecycle.fork(request.caller, id, **asked))
         return only_page(map(show, copies), status=201)
 
 

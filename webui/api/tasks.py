@@ -11,7 +11,7 @@ from django.urls import path, re_path
 from appliance import schemas
 from appliance.access.callers import Caller
 from appliance.errors import Problem
-from appliance.sandboxes import outputs, requests, tasks, work
+from appliance.sandboxes import lifecycle, outputs, queries, specs, submission
 from appliance.sandboxes.models import Kind, Sandbox
 from appliance.schemas import BOOLEAN, INTEGER, STRING
 from webui import downloads
@@ -47,14 +47,14 @@ class Tasks(View):
 
     @describe(
         "Submit a task",
-        body=requests.TASK,
+        body=specs.TASK,
         reply=TASK,
         status=201,
-        headers={"Idempotency-Key": tasks.IDEMPOTENCY_KEY},
+        headers={"Idempotency-Key": submission.IDEMPOTENCY_KEY},
     )
     def post(self, request: Request) -> Response:
         """The same `Idempotency-Key` and body give the same task again; another body gets a 409."""
-        task = tasks.submit(request.caller, self.body(), request.headers.get("Idempotency-Key", ""))
+        task = submission.submit(request.caller, self.body(), request.headers.get("Idempotency-Key", ""))
         return Response(show(task), status=201, headers={"Location": f"{request.path}{task.id}/"})
 
 
@@ -63,16 +63,16 @@ class Task(View):
     def get(self, request: Request, id: str) -> Response:
         seconds = self.query({"wait": shared.WAIT}).get("wait")
         if not seconds:
-            return Response(show(work.get(request.caller, Kind.TASK, id)))
+            return Response(show(queries.get(request.caller, Kind.TASK, id)))
         with slot(request.caller):
-            return Response(show(work.wait_until(request.caller, Kind.TASK, id, lambda _: False, seconds)))
+            return Response(show(queries.wait_until(request.caller, Kind.TASK, id, lambda _: False, seconds)))
 
 
 class Cancel(View):
     @describe("Cancel a task", body=shared.WHY, reply=TASK)
     def post(self, request: Request, id: str) -> Response:
         """Its egress is cut at once. It becomes `cancelled` when its output and artifacts have been collected."""
-        return Response(show(work.end(request.caller, Kind.TASK, id, self.body(shared.WHY).get("why", ""))))
+        return Response(show(lifecycle.end(request.caller, Kind.TASK, id, self.body(shared.WHY).get("why", ""))))
 
 
 class Output(View):
@@ -81,7 +81,7 @@ class Output(View):
     @describe("Read what a task has written so far", query={"offset": OFFSET}, reply_type=downloads.BYTES)
     def get(self, request: Request, id: str) -> HttpResponseBase:
         offset = self.query({"offset": OFFSET})["offset"]
-        file = outputs.open_stream(work.get(request.caller, Kind.TASK, id), self.name)
+        file = outputs.open_stream(queries.get(request.caller, Kind.TASK, id), self.name)
         return downloads.of_file(request.caller, file, f"{id}.{self.name}", offset)
 
 
@@ -92,7 +92,7 @@ class Stream(View):
 
         A stream that closes before `end` is resumed with `Last-Event-ID`.
         """
-        work.get(request.caller, Kind.TASK, id)
+        queries.get(request.caller, Kind.TASK, id)
         return stream(request.caller, _events(request.caller, id, sse.position(request)), sse.TYPE)
 
 
@@ -113,14 +113,14 @@ def _events(caller: Caller, id: str, offsets: list[int]) -> Iterator[str]:
 class Artifacts(View):
     @describe("List a task's artifacts", reply=page_of(ARTIFACT))
     def get(self, request: Request, id: str) -> Response:
-        task = work.get(request.caller, Kind.TASK, id)
+        task = queries.get(request.caller, Kind.TASK, id)
         return only_page([] if task.outputs_pruned else task.artifacts)
 
 
 class Artifact(View):
     @describe("Download an artifact", reply_type=downloads.BYTES)
     def get(self, request: Request, id: str, name: str) -> HttpResponseBase:
-        task = work.get(request.caller, Kind.TASK, id)
+        task = queries.get(request.caller, Kind.TASK, id)
         return downloads.of_file(request.caller, outputs.open_artifact(request.caller, task, name), name)
 
 

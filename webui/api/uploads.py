@@ -4,9 +4,8 @@ from typing import Any
 
 from django.urls import path
 
-from appliance import schemas
+from appliance import schemas, uploads
 from appliance.errors import Invalid
-from appliance.sandboxes import uploads
 from appliance.sandboxes.models import Upload
 from appliance.schemas import BOOLEAN, INTEGER, STRING, TIME
 from webui import downloads

@@ -5,7 +5,7 @@ from contextlib import contextmanager
 from typing import Any
 
 from appliance import schemas
-from appliance.sandboxes import work, workspace
+from appliance.sandboxes import queries, workspace
 from appliance.sandboxes.models import Sandbox
 from appliance.sandboxes.states import PHASES, State
 from appliance.schemas import INTEGER, STRING, TIME, nullable
@@ -30,10 +30,10 @@ FIELDS: dict[str, schemas.Schema] = {
     "timings": schemas.record(dict.fromkeys(PHASES.values(), nullable({"type": "number"}))),
     "started_from": nullable({**STRING, "description": "pool, restore or boot"}),
 }
-WAIT = {"type": "number", "minimum": 0, "maximum": work.LONGEST_WAIT, "description": "The most seconds to wait."}
-FULL_WAIT = {"wait": {**WAIT, "default": work.LONGEST_WAIT}}
+WAIT = {"type": "number", "minimum": 0, "maximum": queries.LONGEST_WAIT, "description": "The most seconds to wait."}
+FULL_WAIT = {"wait": {**WAIT, "default": queries.LONGEST_WAIT}}
 LIST_QUERY = {**PAGE_QUERY, "state": FIELDS["state"], "owner": schemas.NAME, "profile": schemas.NAME}
-LIST_QUERY |= {"q": work.TEXT, "label": work.LABELS}
+LIST_QUERY |= {"q": queries.TEXT, "label": queries.LABELS}
 WHY = schemas.record({"why": {"type": "string", "maxLength": 1000}})
 
 _PLAIN = (
@@ -57,7 +57,7 @@ def show(sandbox: Sandbox) -> dict[str, Any]:
 
 def listing(request: Request, query: dict[str, Any], kind: str, shown: Any) -> Response:
     filters = {name: query.get(name, "") for name in ("state", "owner", "profile")}
-    found = work.search(request.caller, kind, text=query.get("q", ""), labels=query.get("label", ()), **filters)
+    found = queries.search(request.caller, kind, text=query.get("q", ""), labels=query.get("label", ()), **filters)
     return page(request, query, found, shown, "-number", large_rows=True)
 
 

@@ -7,7 +7,7 @@ from typing import Any
 from appliance.access import bounds, references
 from appliance.access.callers import Caller
 from appliance.audit.models import INDEXED, Event
-from appliance.sandboxes import host, work
+from appliance.sandboxes import host, queries
 from appliance.sandboxes.models import Image, Sandbox
 
 SHELL = ["sh", "-c"]
@@ -23,13 +23,13 @@ def initial(caller: Caller, task: Sandbox) -> dict[str, Any]:
         "command": task.command[-1] if in_shell else shlex.join(task.command),
         "no_shell": not in_shell,
         "artifacts": task.artifact_globs,
-        "env": task.env if work.owns(caller, task) else {},
+        "env": task.env if queries.owns(caller, task) else {},
     }
 
 
 def differences(caller: Caller, task: Sandbox) -> Iterator[str]:
     """Yield a sentence for each part of `task` that the form cannot carry over."""
-    if task.env and not work.owns(caller, task):
+    if task.env and not queries.owns(caller, task):
         yield f"Only {task.owner_name} may see the values of its variables. Enter them again: {_some([*task.env])}."
     if files := _input_files(task):
         yield f"Its input files are not carried over. Add them again: {_some(files)}."

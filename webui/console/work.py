@@ -9,7 +9,7 @@ from django.urls import reverse
 from django.utils import timezone
 
 from appliance.access import bounds, references
-from appliance.sandboxes import host, work
+from appliance.sandboxes import host, lifecycle, queries
 from appliance.sandboxes.models import BULKY, Kind, Sandbox
 from appliance.sandboxes.states import State
 from webui.console import flows, forms, navigation, paging
@@ -24,7 +24,7 @@ _NOT_FOR = {
 
 class Filter(forms.Form):
     q = forms.text("Search", example="ID, name, label or command")
-    q.widget.attrs["maxlength"] = work.TEXT["maxLength"]
+    q.widget.attrs["maxlength"] = queries.TEXT["maxLength"]
     state = forms.choice("State", required=False)
     owner = forms.text("Owner")
     profile = forms.text("Profile")
@@ -38,7 +38,7 @@ def listing(request: Request, kind: Kind, template: str) -> HttpResponseBase:
     if not request.caller.can(*navigation.ALL_WORK):
         del form.fields["owner"]
     chosen = form.given(*form.fields) if form.is_valid() else {}
-    found = work.search(request.caller, kind, state=chosen.get("state", ""), text=chosen.get("q", ""))
+    found = queries.search(request.caller, kind, state=chosen.get("state", ""), text=chosen.get("q", ""))
     for field, column in (("owner", "owner_name"), ("profile", "profile")):
         if field in chosen:
             found = _named(found, column, chosen[field])
@@ -96,20 +96,22 @@ def is_changing(one: Sandbox) -> bool:
 
 
 def may_end(request: Request, one: Sandbox) -> bool:
-    return not (one.is_final or one.ending) and (work.owns(request.caller, one) or request.caller.can("work.contain"))
+    return not (one.is_final or one.ending) and (
+        queries.owns(request.caller, one) or request.caller.can("work.contain")
+    )
 
 
 def end(request: Request, kind: Kind, id: str, verb: str, effects: list[str]) -> HttpResponseBase:
-    one, form = work.get_to_end(request.caller, kind, id), flows.Why(flows.posted(request))
-    sees_it = work.owns(request.caller, one) or request.caller.can(*navigation.ALL_WORK)
+    one, form = queries.get_to_end(request.caller, kind, id), flows.Why(flows.posted(request))
+    sees_it = queries.owns(request.caller, one) or request.caller.can(*navigation.ALL_WORK)
     onward = (kind, id) if sees_it else ("overview",)
 
     def action() -> HttpResponseBase:
-        work.end(request.caller, kind, id, form.cleaned_data["why"])
+        lifecycle.end(request.caller, kind, id, form.cleaned_data["why"])
         said = "had ended already" if one.is_final else "was cancelled" if one.is_task else "was destroyed"
         return done(request, f"The {kind} {said}.", *onward)
 
-    whose = "" if work.owns(request.caller, one) else f"It belongs to {one.owner_name}."
+    whose = "" if queries.owns(request.caller, one) else f"It belongs to {one.owner_name}."
     return flows.confirm(
         request,
         action,

@@ -7,7 +7,7 @@ from typing import Any
 from django.http import HttpRequest, HttpResponseBase
 
 from appliance.errors import Conflict, NotFound, Unavailable
-from appliance.sandboxes import services, workspace
+from appliance.sandboxes import lifecycle, workspace
 from appliance.sandboxes.states import State
 from appliance.sandboxes.workspace import Workspace
 from webui.e2b import access, errors
@@ -71,7 +71,7 @@ def working(space: Workspace) -> Iterator[Workspace]:
             yield space
     except (NotFound, Conflict, Unavailable):
         try:
-            sandbox = services.own(space.caller, space.sandbox.id, State.RUNNING)
+            sandbox = lifecycle.own(space.caller, space.sandbox.id, State.RUNNING)
         except (NotFound, Conflict) as why:
             raise NotRunning(why) from None
         if sandbox.ending:

@@ -6,7 +6,7 @@ from typing import Any
 
 from appliance import schemas
 from appliance.errors import Fault, Invalid
-from appliance.sandboxes import requests
+from appliance.sandboxes import specs
 from appliance.schemas import BOOLEAN, STRING, array, record
 from webui.e2b.errors import Unsupported
 
@@ -23,7 +23,7 @@ _RENAMED = {
 _NETWORK = record({"allowOut": array(STRING), "denyOut": array(STRING)})
 _NEW = record(
     {
-        **{theirs: requests.COMMON[ours] for theirs, ours in _RENAMED.items()},
+        **{theirs: specs.COMMON[ours] for theirs, ours in _RENAMED.items()},
         "autoPause": BOOLEAN,
         "allow_internet_access": BOOLEAN,
         "network": _NETWORK,
@@ -97,4 +97,4 @@ def resumed(given: Mapping[str, Any]) -> int | None:
         raise Unsupported("resizing on resume", _NO_REBOOT)
     if given.get("autoPause"):
         raise Invalid(faults=[Fault("can be set only when a sandbox is created", "autoPause")])
-    return accepted(given, record({"timeout": requests.TIMEOUT, "autoPause": BOOLEAN})).get("timeout")
+    return accepted(given, record({"timeout": specs.TIMEOUT, "autoPause": BOOLEAN})).get("timeout")

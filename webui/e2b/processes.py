@@ -12,7 +12,7 @@ from django.urls import path
 from appliance import schemas
 from appliance.errors import Invalid, NotFound, TooLarge
 from appliance.machines.guest import MAX_OUTPUT_BYTES, Command, Exit
-from appliance.sandboxes import requests
+from appliance.sandboxes import specs
 from appliance.schemas import BOOLEAN, STRING, array, integer, record
 from webui.api import reading
 from webui.e2b import rpc
@@ -27,9 +27,7 @@ TAG = {"type": "string", "maxLength": 256}
 SELECTOR = record({"pid": integer(1, 2**32), "tag": TAG}, minProperties=1)
 PTY = record({"size": record({"cols": integer(1, 9999), "rows": integer(1, 9999)}, ["cols", "rows"])}, ["size"])
 INPUT = record({"stdin": STRING, "pty": STRING})
-CONFIG = record(
-    {"cmd": requests.PATH, "args": array(requests.ARGUMENT, 4095), "envs": requests.ENV, "cwd": STRING}, ["cmd"]
-)
+CONFIG = record({"cmd": specs.PATH, "args": array(specs.ARGUMENT, 4095), "envs": specs.ENV, "cwd": STRING}, ["cmd"])
 START = record({"process": CONFIG, "pty": PTY, "tag": TAG, "stdin": BOOLEAN}, ["process"])
 
 

@@ -16,7 +16,7 @@ from appliance import schemas
 from appliance.access.callers import Caller, guarded
 from appliance.environment import host_settings
 from appliance.errors import Conflict, Fault, Invalid, NotFound, Problem, TooMany, Unavailable
-from appliance.sandboxes import requests, services, work
+from appliance.sandboxes import lifecycle, queries, specs
 from appliance.sandboxes.models import Kind, Sandbox
 from appliance.sandboxes.states import UNFINISHED, State
 from appliance.schemas import STRING, integer, record
@@ -83,7 +83,7 @@ def _domain(request: HttpRequest) -> str:
 
 def _alive(caller: Caller, id: str) -> Sandbox:
     """To the SDKs, a sandbox that has ended does not exist."""
-    sandbox = work.get(caller, Kind.SANDBOX, id)
+    sandbox = queries.get(caller, Kind.SANDBOX, id)
     if sandbox.is_final or sandbox.ending:
         cause = sandbox.error or (f"{sandbox.state} by {sandbox.ended_by}" if sandbox.ended_by else sandbox.state)
         raise NotFound(f"sandbox {id} has ended: {cause}")
@@ -98,17 +98,17 @@ def _ending_on_error(caller: Caller, ids: list[str]) -> Iterator[None]:
     except Problem:
         for id in ids:
             with suppress(Problem):
-                work.end(caller, Kind.SANDBOX, id, _TOO_LATE)
+                lifecycle.end(caller, Kind.SANDBOX, id, _TOO_LATE)
         raise
 
 
 def _started(caller: Caller, id: str, seconds: float = PATIENCE) -> Sandbox:
     """A new sandbox, once it runs. One that is late is destroyed: its caller would never learn its id."""
     with _ending_on_error(caller, [id]):
-        sandbox = services.settled(caller, id, seconds)
+        sandbox = lifecycle.settled(caller, id, seconds)
     if sandbox.state == State.RUNNING:
         return sandbox
-    work.end(caller, Kind.SANDBOX, id, _TOO_LATE)
+    lifecycle.end(caller, Kind.SANDBOX, id, _TOO_LATE)
     raise Unavailable(f"the sandbox did not start: {sandbox.error or f'it is still {sandbox.state}; the host is busy'}")
 
 
@@ -117,7 +117,7 @@ def create(request: HttpRequest, caller: Caller) -> HttpResponseBase:
         raise Unsupported("idempotency_key")
     asked = options.new_sandbox(_body(request, caller))
     with slot(caller):
-        return JsonResponse(_opened(request, caller, _started(caller, services.create(caller, asked).id)), status=201)
+        return JsonResponse(_opened(request, caller, _started(caller, lifecycle.create(caller, asked).id)), status=201)
 
 
 def info(request: HttpRequest, caller: Caller, id: str) -> HttpResponseBase:
@@ -128,7 +128,7 @@ def listing(request: HttpRequest, caller: Caller) -> HttpResponseBase:
     """Only the caller's own, whatever else its role may see: programs kill all that they list."""
     query = reading.query(request.GET, _LIST)
     ascending = query["order"] == "asc"
-    found = work.visible(caller, Kind.SANDBOX).filter(owner=caller.account.pk, state__in=UNFINISHED, ending="")
+    found = queries.visible(caller, Kind.SANDBOX).filter(owner=caller.account.pk, state__in=UNFINISHED, ending="")
     if "nextToken" in query:
         found = found.filter(**{"number__gt" if ascending else "number__lt": query["nextToken"]})
     if "template" in query:
@@ -162,44 +162,44 @@ def connect(request: HttpRequest, caller: Caller, id: str) -> HttpResponseBase:
     """Resumes a paused sandbox. A running one's deadline moves only if that makes it later."""
     timeout = options.resumed(_body(request, caller))
     sandbox = _alive(caller, id)
-    guarded(services.own)(caller, id)
+    guarded(lifecycle.own)(caller, id)
     resuming = sandbox.state != State.RUNNING
     if resuming:
         with slot(caller):
-            if services.settled(caller, id, PATIENCE).state == State.PAUSED:
+            if lifecycle.settled(caller, id, PATIENCE).state == State.PAUSED:
                 with suppress(Conflict):  # Another call was quicker.
-                    services.resume(caller, id, timeout)
-            sandbox = services.settled(caller, id, PATIENCE)
+                    lifecycle.resume(caller, id, timeout)
+            sandbox = lifecycle.settled(caller, id, PATIENCE)
         if sandbox.state != State.RUNNING:
             raise Unavailable(f"sandbox {id} is {sandbox.state}: {sandbox.error or 'the host is busy; try again'}")
     elif timeout and sandbox.deadline and timezone.now() + timedelta(seconds=timeout) > sandbox.deadline:
-        sandbox = services.extend(caller, id, timeout)
+        sandbox = lifecycle.extend(caller, id, timeout)
     return JsonResponse(_opened(request, caller, sandbox), status=201 if resuming else 200)
 
 
 def set_timeout(request: HttpRequest, caller: Caller, id: str) -> HttpResponseBase:
     asked = options.accepted(_body(request, caller), record({"timeout": integer(0)}, ["timeout"]))
-    services.extend(caller, _alive(caller, id).id, asked["timeout"])
+    lifecycle.extend(caller, _alive(caller, id).id, asked["timeout"])
     return HttpResponse(status=204)
 
 
 def pause(request: HttpRequest, caller: Caller, id: str) -> HttpResponseBase:
     options.accepted(_body(request, caller), record({}))
     with slot(caller):
-        services.pause(caller, _alive(caller, id).id)
-        sandbox = services.settled(caller, id, PATIENCE)
+        lifecycle.pause(caller, _alive(caller, id).id)
+        sandbox = lifecycle.settled(caller, id, PATIENCE)
     if _state(sandbox) != "paused":  # Not a 409, which the SDKs read as "it was paused already".
         raise Problem(f"sandbox {id} is {sandbox.state}: {sandbox.error}")
     return HttpResponse(status=204)
 
 
 def fork(request: HttpRequest, caller: Caller, id: str) -> HttpResponseBase:
-    schema = record({"timeout": requests.TIMEOUT, "count": services.FORK_COUNT})
+    schema = record({"timeout": specs.TIMEOUT, "count": lifecycle.FORK_COUNT})
     asked = options.accepted(_body(request, caller), schema)
     deadline = time.monotonic() + PATIENCE
     results: list[dict[str, Any]] = []
     with slot(caller):
-        ids = [copy.id for copy in services.fork(caller, _alive(caller, id).id, **asked)]
+        ids = [copy.id for copy in lifecycle.fork(caller, _alive(caller, id).id, **asked)]
         with _ending_on_error(caller, ids):
             for copy_id in ids:
                 try:
@@ -211,10 +211,10 @@ def fork(request: HttpRequest, caller: Caller, id: str) -> HttpResponseBase:
 
 
 def kill(request: HttpRequest, caller: Caller, id: str) -> HttpResponseBase:
-    work.end(caller, Kind.SANDBOX, _alive(caller, id).id)
+    lifecycle.end(caller, Kind.SANDBOX, _alive(caller, id).id)
     # Waiting lets the next create have this one's place. A caller at its limit of streams must still be able to kill.
     with suppress(TooMany), slot(caller):
-        work.wait_until(caller, Kind.SANDBOX, id, lambda _: False, PATIENCE)
+        queries.wait_until(caller, Kind.SANDBOX, id, lambda _: False, PATIENCE)
     return HttpResponse(status=204)
 
 

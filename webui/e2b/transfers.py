@@ -7,7 +7,7 @@ from django.http import HttpRequest, HttpResponse, HttpResponseBase, JsonRespons
 from appliance import schemas
 from appliance.errors import Invalid, NotFound, Problem
 from appliance.machines.guest import DiskFull
-from appliance.sandboxes import requests
+from appliance.sandboxes import specs
 from appliance.sandboxes.workspace import Workspace
 from webui import downloads
 from webui.api import reading, streams
@@ -22,7 +22,7 @@ def health(request: HttpRequest, space: Workspace) -> HttpResponseBase:
 
 
 def _checked(path: str) -> str:
-    schemas.validate(path, requests.PATH, "path")
+    schemas.validate(path, specs.PATH, "path")
     return path
 
 

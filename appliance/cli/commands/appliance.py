@@ -55,16 +55,16 @@ def serve(process: Process) -> None:
     resource.setrlimit(resource.RLIMIT_NOFILE, (most_files, most_files))
     resource.setrlimit(resource.RLIMIT_CORE, (0, 0))  # A core file could hold secrets.
     if process == Process.LAUNCHER:
-        from appliance.machines.launcher import main
+        from appliance.processes.launcher import main
     elif process == Process.WEB:
         setup_django(layout)
-        from webui.server import main
+        from appliance.processes.web import main
     elif process == Process.WORKER:
         setup_django(layout, "appliance.settings")
-        from appliance.sandboxes.worker.process import main
+        from appliance.processes.worker import main
     else:
         setup_django(layout, "appliance.settings")
-        from appliance.sandboxes.gateway import main
+        from appliance.processes.gateway import main
     if process != Process.LAUNCHER:  # It has a lock of its own, which also guards its VMs.
         _claim(layout, process)
     main()
@@ -72,7 +72,7 @@ def serve(process: Process) -> None:
 
 def _claim(layout: Layout, process: Process) -> None:
     """Be the only such process of the folder until this one ends. A second would take over its socket and its work."""
-    lock = os.open(layout.bells / f"{process}.lock", os.O_CREAT | os.O_RDWR | os.O_NOFOLLOW, 0o660)
+    lock = os.open(layout.run / f"{process}.lock", os.O_CREAT | os.O_RDWR | os.O_NOFOLLOW, 0o660)
     try:
         fcntl.lockf(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)  # Unlike flock, no child keeps this after its parent's end.
     except (BlockingIOError, PermissionError):

@@ -54,7 +54,7 @@ def _examine(layout: Layout) -> tuple[str, bool]:
         return "", True
     with as_database_owner(layout):
         setup_django(layout, "appliance.settings")
-        from appliance.sandboxes import health
+        from appliance import health
 
         found = health.check()
     if set(found.ailments.values()) == {health.NOT_RUNNING}:

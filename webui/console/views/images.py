@@ -8,9 +8,9 @@ from django.http import HttpResponse, HttpResponseBase
 from django.urls import path, reverse
 from django.utils import timezone
 
-from appliance import schemas
+from appliance import schemas, uploads
 from appliance.access.models import Role
-from appliance.sandboxes import images, uploads
+from appliance.catalog import images
 from appliance.sandboxes.models import Sandbox
 from appliance.sandboxes.states import UNFINISHED
 from webui.api import reading

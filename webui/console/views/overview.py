@@ -5,13 +5,14 @@ from typing import Any
 from django.http import HttpResponseBase
 from django.urls import path
 
+from appliance import health
 from appliance.access import trail
 from appliance.access.callers import Caller
 from appliance.access.models import Account, Role
 from appliance.access.models import Kind as AccountKind
 from appliance.access.permissions import BUILT_IN_ROLES
 from appliance.egress.models import Profile, Secret
-from appliance.sandboxes import health, work
+from appliance.sandboxes import queries
 from appliance.sandboxes.models import Kind
 from appliance.sandboxes.states import ACTIVE, UNFINISHED, State
 from appliance.store.transactions import waiting_at_most
@@ -39,8 +40,8 @@ _STEPS = (
 def index(request: Request) -> HttpResponseBase:
     caller = request.caller
     period = asked if (asked := request.GET.get("period", "")) in PERIODS else "24h"
-    states = list(work.visible(caller).filter(state__in=UNFINISHED).values_list("state", flat=True))
-    recent = list(work.visible(caller, Kind.TASK).order_by("-number")[:RECENT])
+    states = list(queries.visible(caller).filter(state__in=UNFINISHED).values_list("state", flat=True))
+    recent = list(queries.visible(caller, Kind.TASK).order_by("-number")[:RECENT])
     load = health.load()
     context: dict[str, Any] = {
         "running": sum(state in ACTIVE for state in states),

@@ -10,7 +10,7 @@ from django.utils import timezone
 
 from appliance.access.callers import Caller, service
 from appliance.errors import Invalid
-from appliance.sandboxes import host, services, work
+from appliance.sandboxes import host, lifecycle, queries
 from appliance.sandboxes.models import Kind, Sandbox
 from appliance.sandboxes.states import State
 from webui.console import flows, forms, timeline, wording
@@ -47,7 +47,7 @@ def new(request: Request) -> HttpResponseBase:
 
     def create() -> HttpResponseBase:
         return redirect(
-            "console:sandbox", services.create(request.caller, form.request() | form.given("on_timeout")).id
+            "console:sandbox", lifecycle.create(request.caller, form.request() | form.given("on_timeout")).id
         )
 
     return flows.fill(request, form, create, "sandbox_form")
@@ -55,7 +55,7 @@ def new(request: Request) -> HttpResponseBase:
 
 def standing(request: Request, sandbox: Sandbox) -> dict[str, Any]:
     """What each tab of a sandbox's page needs."""
-    mine = work.owns(request.caller, sandbox) and request.caller.can("sandboxes.create")
+    mine = queries.owns(request.caller, sandbox) and request.caller.can("sandboxes.create")
     return {
         "work": sandbox,
         "mine": mine,
@@ -66,14 +66,14 @@ def standing(request: Request, sandbox: Sandbox) -> dict[str, Any]:
 
 @page(*NEEDS["sandboxes"])
 def detail(request: Request, id: str) -> HttpResponseBase:
-    sandbox = work.get(request.caller, Kind.SANDBOX, id)
+    sandbox = queries.get(request.caller, Kind.SANDBOX, id)
     context = {"timeline": timeline.of(request, sandbox), "going": shared.is_changing(sandbox)}
     return show(request, "sandbox", tab="timeline", **context, **standing(request, sandbox))
 
 
 @page("sandboxes.create", methods=FORM)
 def extend(request: Request, id: str) -> HttpResponseBase:
-    sandbox = services.own(request.caller, id, State.RUNNING)
+    sandbox = lifecycle.own(request.caller, id, State.RUNNING)
     room = max(host.in_force(request.caller.role).limits["timeout"] - sandbox.timeout, 0)
     form = Extension(flows.posted(request), initial={"seconds": min(_USUAL_EXTENSION, room)})
 
@@ -90,11 +90,11 @@ def extend(request: Request, id: str) -> HttpResponseBase:
 @service
 def _move_deadline(caller: Caller, id: str, seconds: int) -> Sandbox:
     """Read the deadline under the write lock, so that time which a program has just added is not taken away."""
-    sandbox = services.own(caller, id, State.RUNNING)
+    sandbox = lifecycle.own(caller, id, State.RUNNING)
     left = _seconds_left(sandbox)
     if seconds < 0 and left + seconds < 1:
         raise Invalid(f"it has only {wording.duration(left)} left; to end it now, destroy it", field="timeout")
-    return services.extend(caller, id, left + seconds) if seconds else sandbox
+    return lifecycle.extend(caller, id, left + seconds) if seconds else sandbox
 
 
 def _seconds_left(sandbox: Sandbox) -> int:
@@ -109,11 +109,11 @@ def _deadline(sandbox: Sandbox) -> str:
 
 @page("sandboxes.create", methods=FORM)
 def fork(request: Request, id: str) -> HttpResponseBase:
-    services.own(request.caller, id)
+    lifecycle.own(request.caller, id)
     form = Copies(flows.posted(request), initial={"count": 1})
 
     def action() -> HttpResponseBase:
-        copies = services.fork(request.caller, id, form.cleaned_data["count"])
+        copies = lifecycle.fork(request.caller, id, form.cleaned_data["count"])
         message = f"Made {wording.counted(len(copies), 'copy', 'copies')} of {id[:8]}."
         return done(request, message, *(("sandbox", copies[0].id) if len(copies) == 1 else ("sandboxes",)))
 
@@ -124,13 +124,13 @@ def fork(request: Request, id: str) -> HttpResponseBase:
 
 @page("sandboxes.create", methods=WRITE)
 def pause(request: Request, id: str) -> HttpResponseBase:
-    services.pause(request.caller, id)
+    lifecycle.pause(request.caller, id)
     return redirect("console:sandbox", id)
 
 
 @page("sandboxes.create", methods=WRITE)
 def resume(request: Request, id: str) -> HttpResponseBase:
-    services.resume(request.caller, id)
+    lifecycle.resume(request.caller, id)
     return redirect("console:sandbox", id)
 
 

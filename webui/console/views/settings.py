@@ -7,11 +7,10 @@ from django.http import HttpResponseBase
 from django.shortcuts import redirect
 from django.urls import path, reverse
 
-from appliance import __version__, schemas
+from appliance import __version__, health, schemas
 from appliance.audit import forwarding
 from appliance.egress import lockdown
 from appliance.errors import Conflict, Invalid, NotFound
-from appliance.sandboxes import health
 from appliance.site import apply, export, sections
 from webui import downloads
 from webui.console import differences, flows, paging, settings_forms, wording

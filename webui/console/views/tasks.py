@@ -9,8 +9,9 @@ from django.http import HttpResponseBase
 from django.shortcuts import redirect
 from django.urls import path
 
+from appliance import uploads
 from appliance.errors import Invalid
-from appliance.sandboxes import outputs, tasks, uploads, work
+from appliance.sandboxes import outputs, queries, submission
 from appliance.sandboxes.models import Kind, Sandbox
 from webui import downloads
 from webui.console import flows, forms, paging, rerun, timeline, wording
@@ -71,7 +72,7 @@ def index(request: Request) -> HttpResponseBase:
 @page("tasks.submit", methods=FORM)
 def new(request: Request) -> HttpResponseBase:
     like = request.GET.get("like")
-    earlier = work.get(request.caller, Kind.TASK, like) if like else None
+    earlier = queries.get(request.caller, Kind.TASK, like) if like else None
     form = TaskForm(request, **(rerun.initial(request.caller, earlier) if earlier else {}))
 
     def submit() -> HttpResponseBase:
@@ -80,7 +81,7 @@ def new(request: Request) -> HttpResponseBase:
             {"path": file.name, "upload": uploads.receive(request.caller, file.chunks(), announced=file.size).id}
             for file in form.cleaned_data["attached"] or ()
         ]
-        return redirect("console:task", tasks.submit(request.caller, wish).id)
+        return redirect("console:task", submission.submit(request.caller, wish).id)
 
     differences = list(rerun.differences(request.caller, earlier)) if earlier else []
     return flows.fill(request, form, submit, "task_form", earlier=earlier, differences=differences)
@@ -88,7 +89,7 @@ def new(request: Request) -> HttpResponseBase:
 
 @page(*NEEDS["tasks"])
 def detail(request: Request, id: str) -> HttpResponseBase:
-    task = work.get(request.caller, Kind.TASK, id)
+    task = queries.get(request.caller, Kind.TASK, id)
     return show(
         request,
         "task",
@@ -115,14 +116,14 @@ def cancel(request: Request, id: str) -> HttpResponseBase:
 
 @page(*NEEDS["tasks"])
 def output(request: Request, id: str, stream: str) -> HttpResponseBase:
-    file = outputs.open_stream(work.get(request.caller, Kind.TASK, id), stream)
+    file = outputs.open_stream(queries.get(request.caller, Kind.TASK, id), stream)
     return downloads.of_file(request.caller, file, f"{id}-{stream}.txt")
 
 
 @page(*NEEDS["tasks"])
 def artifact(request: Request, id: str) -> HttpResponseBase:
     name = request.GET.get("path", "")
-    file = outputs.open_artifact(request.caller, work.get(request.caller, Kind.TASK, id), name)
+    file = outputs.open_artifact(request.caller, queries.get(request.caller, Kind.TASK, id), name)
     return downloads.of_file(request.caller, file, name)
 
 

@@ -3,7 +3,8 @@
 from django.http import HttpResponseBase
 from django.urls import path, reverse
 
-from appliance.sandboxes import uploads
+from appliance import uploads
+from appliance.sandboxes.models import Upload
 from webui.console import flows, paging, wording
 from webui.console.pages import FORM, Request, done, page, show
 
@@ -11,7 +12,7 @@ from webui.console.pages import FORM, Request, done, page, show
 @page(*uploads.SENDERS, *uploads.VIEWERS)
 def index(request: Request) -> HttpResponseBase:
     listed = paging.by_number(request, uploads.visible(request.caller).order_by("-created_at", "id"))
-    return show(request, "uploads", section="tasks", page=listed, quota=uploads.quota(), hours=uploads.KEPT_HOURS)
+    return show(request, "uploads", section="tasks", page=listed, quota=uploads.quota(), hours=Upload.KEPT_HOURS)
 
 
 @page(*uploads.SENDERS, "work.contain", methods=FORM)

@@ -16,7 +16,7 @@ from django_htmx.http import HttpResponseClientRedirect
 
 from appliance import schemas
 from appliance.errors import Conflict, Forbidden, Invalid, NotFound
-from appliance.sandboxes import requests, services, workspace
+from appliance.sandboxes import lifecycle, specs, workspace
 from appliance.sandboxes.states import State
 from appliance.sandboxes.workspace import Workspace
 from webui import downloads
@@ -49,7 +49,7 @@ def _inside(request: Request, id: str) -> Iterator[Workspace]:
 
 def _way_out(request: Request, id: str) -> HttpResponseBase | None:
     """These tabs exist only while the sandbox runs."""
-    if request.method == "POST" or services.own(request.caller, id).state == State.RUNNING:
+    if request.method == "POST" or lifecycle.own(request.caller, id).state == State.RUNNING:
         return None
     url = reverse("console:sandbox", args=[id])
     return HttpResponseClientRedirect(url) if request.htmx else redirect(url)
@@ -64,7 +64,7 @@ def commands(request: Request, id: str) -> HttpResponseBase:
 
         def start() -> HttpResponseBase:
             line = form.cleaned_data["command"]
-            schemas.validate(line, requests.ARGUMENT, "command")
+            schemas.validate(line, specs.ARGUMENT, "command")
             started = space.start(["sh", "-c", line], user="root" if form.cleaned_data["root"] else None)
             return redirect(_address("sandbox-commands", id, command=started.id))
 
@@ -173,7 +173,7 @@ def remove(request: Request, id: str) -> HttpResponseBase:
 
 
 def _place(request: Request) -> str:
-    schemas.validate(place := request.GET.get("path", ""), requests.PATH, "path")
+    schemas.validate(place := request.GET.get("path", ""), specs.PATH, "path")
     return place
 
 

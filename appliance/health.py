@@ -45,7 +45,7 @@ def check() -> Health:
     """Ask every process at once, so that the answer comes within `heartbeat.ANSWER_SECONDS` whichever is silent."""
     with ThreadPoolExecutor(len(PROCESSES)) as pool:
         asked: dict[str, Future[Any]] = {
-            name: pool.submit(heartbeat.ask, settings.LAYOUT.bells, name) for name in PROCESSES if name != "launcher"
+            name: pool.submit(heartbeat.ask, settings.LAYOUT.run, name) for name in PROCESSES if name != "launcher"
         }
         asked["launcher"] = pool.submit(host.launcher().status, heartbeat.ANSWER_SECONDS)
     ailments = {name: _ailment(answer) for name, answer in asked.items()}

@@ -2,11 +2,12 @@
 
 from appliance.access.models import Account
 from appliance.audit import chain
-from appliance.sandboxes import batches, transitions, work
+from appliance.sandboxes import queries, transitions
 from appliance.sandboxes.models import Sandbox
 from appliance.sandboxes.states import UNFINISHED, State
-from appliance.sandboxes.worker.guard import isolated
+from appliance.store import batches
 from appliance.store.transactions import write_lock
+from appliance.worker.guard import isolated
 
 MOST_IN_A_ROUND = 100  # So that one owner's long queue does not hold up the starts and deadlines of others.
 
@@ -19,7 +20,7 @@ def stop_barred() -> bool:
     barred = []
     for sandbox in sorted(found, key=lambda one: one.state == State.QUEUED):
         with isolated(sandbox):
-            if why := work.why_not(owners.get(sandbox.owner_id), sandbox):
+            if why := queries.why_not(owners.get(sandbox.owner_id), sandbox):
                 barred.append((sandbox, why))
     stopped = 0
 

@@ -1,4 +1,4 @@
-"""What tasks and sandboxes have in common for a caller: seeing them, waiting for them, and ending them."""
+"""Finds the tasks and sandboxes that a caller may see, and waits for them to change."""
 
 import time
 from collections.abc import Callable, Iterator, Sequence
@@ -7,18 +7,17 @@ from django.db.models import Q, QuerySet
 
 from appliance import schemas
 from appliance.access import bounds
-from appliance.access.callers import Caller, guarded
+from appliance.access.callers import Caller
 from appliance.access.models import Account
 from appliance.errors import NotFound
-from appliance.sandboxes import keywords, transitions
+from appliance.sandboxes import keywords
 from appliance.sandboxes.models import Kind, Sandbox
-from appliance.sandboxes.states import UNFINISHED, State
-from appliance.store import bells
-from appliance.store.transactions import write_lock
+from appliance.sandboxes.states import UNFINISHED
+from appliance.store import notifications
 
 LONGEST_WAIT = 60
 PERMISSIONS: dict[str, str] = {Kind.TASK: "tasks.submit", Kind.SANDBOX: "sandboxes.create"}
-RECHECK_SECONDS = 2  # In case a bell is lost.
+RECHECK_SECONDS = 2  # In case a notification is lost.
 SEES_ALL = ("work.view_all", "audit.view")
 MOST_USES = 100
 
@@ -102,7 +101,7 @@ def why_not(owner: Account | None, sandbox: Sandbox) -> str:
 def watch(caller: Caller, kind: str, id: str, seconds: float) -> Iterator[Sandbox]:
     """The sandbox now, and again each time that it or its output may have changed, for `seconds`."""
     deadline = time.monotonic() + seconds
-    with bells.watching(f"sandbox:{id}", "generation") as wait:
+    with notifications.watching(f"sandbox:{id}", "generation") as wait:
         while True:
             yield get(caller, kind, id)
             left = deadline - time.monotonic()
@@ -118,19 +117,6 @@ def wait_until(caller: Caller, kind: str, id: str, reached: Callable[[Sandbox], 
         if sandbox.is_final or reached(sandbox):
             break
     return sandbox
-
-
-@guarded
-def end(caller: Caller, kind: str, id: str, why: str = "") -> Sandbox:
-    """Cancel a task or destroy a sandbox. For one that has ended already, this does nothing."""
-    get_to_end(caller, kind, id)
-    state = State.CANCELLED if kind == Kind.TASK else State.DESTROYED
-    with write_lock():
-        sandbox = transitions.current(id)
-        if sandbox and not sandbox.is_final and not sandbox.ending:
-            caller.record(f"{kind}.{state}", **sandbox.event_fields, detail={"why": why} if why else {})
-            transitions.end(id, state, ended_by=caller.name, end_reason=why)
-    return get_to_end(caller, kind, id)
 
 
 def uses(kind: str, name: str) -> Iterator[str]:

@@ -10,12 +10,12 @@ from appliance.access import bounds
 from appliance.access.models import Account
 from appliance.errors import Forbidden
 from appliance.machines.model import BOUNDS
-from appliance.sandboxes import host, transitions, work
+from appliance.sandboxes import host, queries, transitions
 from appliance.sandboxes.models import Sandbox, new_id
 from appliance.sandboxes.states import State
-from appliance.sandboxes.worker import admission, fork, review, steps
-from appliance.sandboxes.worker.guard import isolated
-from appliance.sandboxes.worker.pool import pool
+from appliance.worker import admission, fork, review, steps
+from appliance.worker.guard import isolated
+from appliance.worker.pool import pool
 
 SLOW_START_SECONDS = 10  # One that takes longer, as with large files, no longer keeps others from starting.
 SOON_SECONDS = 600
@@ -75,7 +75,7 @@ def _start(id: str, owner: Account, limits: dict[str, int], runtime: str) -> San
         return None
     account = owner if owner.pk == sandbox.owner_id else None
     try:
-        if why := work.why_not(account, sandbox):
+        if why := queries.why_not(account, sandbox):
             review.stop(sandbox, account, why)
             return None
         for name in ("timeout", *BOUNDS):

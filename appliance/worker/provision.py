@@ -5,15 +5,16 @@ from datetime import timedelta
 
 from django.utils import timezone
 
+from appliance import uploads
 from appliance.errors import NotFound, Problem, Unavailable
 from appliance.machines.client import LauncherDown
 from appliance.machines.guest import Guest, GuestFault
 from appliance.machines.templates import boot_seconds
-from appliance.sandboxes import host, outfit, transitions, uploads
+from appliance.sandboxes import guest_setup, host, transitions
 from appliance.sandboxes.models import Sandbox
 from appliance.sandboxes.states import State
-from appliance.sandboxes.worker.pool import pool
 from appliance.store.transactions import write_lock
+from appliance.worker.pool import pool
 
 ATTEMPTS = 3
 INTERRUPTIONS = 10  # They are seldom the doing of the work, but work that does bring the worker down must end.
@@ -31,7 +32,7 @@ def provision(sandbox: Sandbox) -> None:
         with host.guest(sandbox.vm_id) as guest:
             if start_kind != "pool":  # A spare has answered already.
                 _await_agent(guest, sandbox, start_kind)
-            outfit.prepare(guest, sandbox)
+            guest_setup.prepare(guest, sandbox)
             if sandbox.is_task:
                 _put_inputs(guest, sandbox)
         host.launcher().set_time_left(sandbox.vm_id, sandbox.timeout + GRACE_SECONDS)

@@ -6,11 +6,9 @@ import threading
 from appliance import durable
 from appliance.machines.guest import Guest, Output
 from appliance.sandboxes import host
-from appliance.sandboxes.models import Sandbox
+from appliance.sandboxes.models import COMMAND_ID, Sandbox
 from appliance.sandboxes.outputs import STREAMS, size_of
-from appliance.store import bells
-
-COMMAND_ID = "task"
+from appliance.store import notifications
 
 
 class Spool:
@@ -34,7 +32,7 @@ class Spool:
                     self._write(index, data)
                 self._offsets[index] = offset
         if output.stdout or output.stderr:
-            bells.ring(self.task.topic, "web")
+            notifications.notify(self.task.topic, "web")
         return output
 
     def _write(self, index: int, data: bytes) -> None:

@@ -15,11 +15,12 @@ from django.utils import timezone
 from huey import crontab
 
 from appliance.audit import chain, retention, verification
-from appliance.sandboxes import batches, endings, outputs, uploads
+from appliance.sandboxes import command_ends, outputs
 from appliance.sandboxes.models import ImageJob, InputFile, Sandbox, Upload
-from appliance.sandboxes.queue import huey
 from appliance.sandboxes.states import UNFINISHED
+from appliance.store import batches
 from appliance.store.models import Setting
+from appliance.store.queue import huey
 
 BATCH = 500
 
@@ -50,7 +51,7 @@ def prune() -> None:
 
 @periodic(minute="*")
 def record_command_ends() -> None:
-    endings.sweep()
+    command_ends.sweep()
 
 
 @periodic(minute="17", hour="3")
@@ -70,7 +71,7 @@ def prune_outputs(now: datetime) -> None:
 
 
 def prune_uploads(now: datetime) -> None:
-    before = now - timedelta(hours=uploads.KEPT_HOURS)
+    before = now - timedelta(hours=Upload.KEPT_HOURS)
     spent = InputFile.objects.exclude(sandbox__in=Sandbox.objects.filter(state__in=UNFINISHED))
     batches.write_each(
         spent.values_list("sandbox", flat=True).distinct(), lambda pk: InputFile.objects.filter(sandbox=pk).delete()

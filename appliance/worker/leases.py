@@ -10,8 +10,9 @@ import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 
-from appliance.sandboxes import batches, transitions
+from appliance.sandboxes import transitions
 from appliance.sandboxes.models import Sandbox
+from appliance.store import batches
 from appliance.store.transactions import write_lock
 
 SECONDS = 15

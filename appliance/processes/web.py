@@ -10,7 +10,7 @@ from gunicorn.app.base import BaseApplication
 from appliance import hangups
 from appliance.access import concurrency
 from appliance.environment import host_settings
-from appliance.store import bells
+from appliance.store import notifications
 from webui.api import streams, unparsed
 
 _CONTAINMENT = re.compile(r"/(lockdown|suspend|revoke)/$")
@@ -31,9 +31,9 @@ class Server(BaseApplication):
         threads = streams.MOST + concurrency.MOST_WAITING + host_settings.WEB_THREADS
         options = {
             "bind": f"127.0.0.1:{self.port}",
-            "worker_class": "webui.server.Worker",
+            "worker_class": "appliance.processes.web.Worker",
             "limit_request_line": 8190,
-            "workers": 1,  # Rate limits, stream slots and bells are kept in this one process.
+            "workers": 1,  # Rate limits, stream slots and notifications are kept in this one process.
             "threads": threads,  # Each is started when it is first needed.
             "worker_connections": threads + 768,  # The rest are idle connections.
             "keepalive": 620,  # Longer than clients keep an idle connection, so that they close it first.
@@ -53,7 +53,7 @@ class Server(BaseApplication):
         application = get_wsgi_application()
         get_resolver().reverse_dict  # noqa: B018  Import every view now, not during the first request.
         gc.freeze()  # Else a burst of requests has all that was imported walked, perhaps while the write lock is held.
-        bells.listen("web")
+        notifications.listen("web")
         return application
 
 

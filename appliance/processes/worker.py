@@ -5,15 +5,14 @@ import threading
 import time
 from collections.abc import Callable
 
-from django.utils.module_loading import autodiscover_modules
-
 from appliance.audit import forwarding, tallies
-from appliance.sandboxes.queue import huey
-from appliance.sandboxes.worker import leases, upkeep
-from appliance.sandboxes.worker.reconciler import Reconciler
-from appliance.sandboxes.worker.starter import most_starting
-from appliance.sandboxes.worker.steps import MOST_SLOW_STEPS
-from appliance.store import bells
+from appliance.catalog import image_jobs  # noqa: F401  It declares Huey tasks.
+from appliance.store import notifications
+from appliance.store.queue import huey
+from appliance.worker import leases, maintenance
+from appliance.worker.reconciler import Reconciler
+from appliance.worker.starter import most_starting
+from appliance.worker.steps import MOST_SLOW_STEPS
 
 log = logging.getLogger(__name__)
 
@@ -22,13 +21,12 @@ FOLLOW_SECONDS = 1
 
 
 def main() -> None:
-    autodiscover_modules("images")  # Its Huey tasks.
     huey.become_consumer()
-    bells.listen("worker")
+    notifications.listen("worker")
     threading.Thread(target=Reconciler().run, name="reconciler", daemon=True).start()
     for job in (tallies.catch_up, forwarding.forward, leases.renew):
         threading.Thread(target=_repeat, args=(job,), name=job.__name__, daemon=True).start()
-    upkeep.prune()
+    maintenance.prune()
     workers = most_starting() + MOST_SLOW_STEPS + SPARE_THREADS
     huey.create_consumer(workers=workers, worker_type="thread", scheduler_interval=10).run()
 

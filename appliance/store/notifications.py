@@ -1,6 +1,6 @@
-"""Wake-up calls between the processes.
+"""Notifications between the processes.
 
-A bell carries only a topic and may be lost, so whoever waits reads the database afterwards, and waits with a timeout.
+One carries only a topic and may be lost, so whoever waits reads the database afterwards, and waits with a timeout.
 """
 
 import socket
@@ -25,10 +25,10 @@ _subscribers: defaultdict[str, list[Callable[[], None]]] = defaultdict(list)
 _last_wake = 0.0
 
 
-def ring(topic: str, *processes: str) -> None:
+def notify(topic: str, *processes: str) -> None:
     with socket.socket(socket.AF_UNIX, socket.SOCK_DGRAM | socket.SOCK_NONBLOCK) as sender:
         for process in processes:
-            with suppress(OSError), short_name(settings.LAYOUT.bells / process) as name:
+            with suppress(OSError), short_name(settings.LAYOUT.run / process) as name:
                 sender.sendto(topic.encode(), name)
 
 
@@ -36,7 +36,7 @@ def is_listening(process: str) -> bool:
     """Whether `process` runs. Each begins to listen once it is ready."""
     with socket.socket(socket.AF_UNIX, socket.SOCK_DGRAM) as probe:
         try:
-            with short_name(settings.LAYOUT.bells / process) as name:
+            with short_name(settings.LAYOUT.run / process) as name:
                 probe.connect(name)
         except OSError:
             return False
@@ -44,15 +44,15 @@ def is_listening(process: str) -> bool:
 
 
 def listen(process: str) -> None:
-    """Start delivering the bells that are rung for `process`, which is this one, and answering for its health."""
-    path = settings.LAYOUT.bells / process
+    """Start delivering the notifications for `process`, which is this one, and answering for its health."""
+    path = settings.LAYOUT.run / process
     path.unlink(missing_ok=True)
     receiver = socket.socket(socket.AF_UNIX, socket.SOCK_DGRAM)
     with short_name(path) as name:
         receiver.bind(name)
     path.chmod(0o660)
-    threading.Thread(target=_deliver, args=(receiver,), name="bells", daemon=True).start()
-    heartbeat.serve(settings.LAYOUT.bells, process)
+    threading.Thread(target=_deliver, args=(receiver,), name="notifications", daemon=True).start()
+    heartbeat.serve(settings.LAYOUT.run, process)
 
 
 def _deliver(receiver: socket.socket) -> None:
@@ -71,25 +71,25 @@ def subscribe(topic: str, callback: Callable[[], None]) -> None:
 
 @contextmanager
 def watching(*topics: str) -> Iterator[Callable[[float], bool]]:
-    """Yield `wait(seconds)`, which returns early for any bell rung since the block began or it last returned.
+    """Yield `wait(seconds)`, which ends early at any notification since the block began or it last returned.
 
-    In a request, `wait` raises once the client has hung up. In a crowd it may return a few seconds late, unless a bell
-    that concerns only a few is rung.
+    """Yield `wait(seconds)`, which ends early at any notification since the block began or it last returned.
+    that concerns only a few is notified.
     """
-    rung, rung_for_few = threading.Event(), threading.Event()
+    notified, notified_for_few = threading.Event(), threading.Event()
 
     def hear(topic: str) -> None:
         if len(_subscribers.get(topic, ())) <= CROWD:
-            rung_for_few.set()
-        rung.set()
+            notified_for_few.set()
+        notified.set()
 
     def wait(seconds: float) -> bool:
-        _wait(rung, seconds)
-        if not rung_for_few.is_set() and max(len(_subscribers[topic]) for topic in topics) > CROWD:
-            _wait(rung_for_few, _crowd_delay())
-        heard = rung.is_set()
-        rung_for_few.clear()
-        rung.clear()
+        _wait(notified, seconds)
+        if not notified_for_few.is_set() and max(len(_subscribers[topic]) for topic in topics) > CROWD:
+            _wait(notified_for_few, _crowd_delay())
+        heard = notified.is_set()
+        notified_for_few.clear()
+        notified.clear()
         return heard
 
     callbacks = {topic: partial(hear, topic) for topic in topics}

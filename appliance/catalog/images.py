@@ -9,12 +9,12 @@ from django.db.models import QuerySet
 from appliance import schemas
 from appliance.access import bounds, changes, references
 from appliance.access.callers import Caller, guarded, service
+from appliance.catalog import image_jobs
 from appliance.errors import Conflict, NotFound
-from appliance.sandboxes import host, services, uploads, work
-from appliance.sandboxes.models import Image, ImageJob
+from appliance.sandboxes import host, lifecycle, queries
+from appliance.sandboxes.models import Image, ImageJob, Upload
 from appliance.sandboxes.states import State
-from appliance.sandboxes.worker import imaging
-from appliance.store import bells
+from appliance.store import notifications
 
 BUILT_IN = bounds.DEFAULT_NAMES["image"]
 TAG = {"type": "string", "maxLength": 300, "description": "Which image to take, if the archive holds several."}
@@ -46,14 +46,14 @@ def import_upload(caller: Caller, name: str, upload_id: str, tag: str = "") -> I
     """Make or replace the image `name` from a `docker save` or OCI archive. The upload is used up."""
     check_name(caller, name)
     schemas.validate(tag, TAG, "tag")
-    return _queue(caller, name, upload=uploads.get(caller, upload_id), tag=tag)
+    return _queue(caller, name, upload=Upload.owned_by(caller.account.pk, upload_id), tag=tag)
 
 
 @service
 def save_sandbox(caller: Caller, name: str, sandbox_id: str) -> ImageJob:
     """Make or replace the image `name` from the files of the caller's sandbox, which must run until the job ends."""
     check_name(caller, name)
-    return _queue(caller, name, sandbox=services.own(caller, sandbox_id, State.RUNNING).id)
+    return _queue(caller, name, sandbox=lifecycle.own(caller, sandbox_id, State.RUNNING).id)
 
 
 @guarded
@@ -62,7 +62,7 @@ def check_name(caller: Caller, name: str) -> None:
     caller.require("images.manage")
     schemas.validate(name, schemas.NAME, "name")
     _refuse_built_in(name)
-    imaging.require_hold(caller, name)
+    image_jobs.require_hold(caller, name)
     if other := Image.objects.filter(name__iexact=name).exclude(name=name).first():
         raise Conflict(f'"{name}" differs from the image "{other.name}" only in case', field="name")
     _refuse_if_in_making(name)
@@ -74,12 +74,12 @@ def remove(caller: Caller, name: str) -> None:
     caller.require("images.manage")
     image = get(caller, name)
     _refuse_built_in(image.name)
-    imaging.require_hold(caller, image.name)
+    image_jobs.require_hold(caller, image.name)
     _refuse_if_in_making(image.name)
     references.refuse_if_used("image", image.name)
-    changes.announce(caller, changes.Change(f"image:{image.name}", imaging.document(image), None))
+    changes.announce(caller, changes.Change(f"image:{image.name}", image_jobs.document(image), None))
     image.delete()
-    transaction.on_commit(imaging.tend_images, robust=True)
+    transaction.on_commit(image_jobs.tend_images, robust=True)
 
 
 @guarded
@@ -93,13 +93,13 @@ def jobs(caller: Caller, limit: int = 20) -> list[ImageJob]:
 def job(caller: Caller, id: str, wait: float = 0) -> ImageJob:
     """The job once it has ended, or as it is after `wait` seconds."""
     caller.require("images.manage", "config.view")
-    deadline = time.monotonic() + min(wait, work.LONGEST_WAIT)
-    with bells.watching(imaging.TOPIC) as pause:
+    deadline = time.monotonic() + min(wait, queries.LONGEST_WAIT)
+    with notifications.watching(image_jobs.TOPIC) as pause:
         while found := ImageJob.objects.filter(id=id).first():
             left = deadline - time.monotonic()
             if found.ended_at or left <= 0:
                 return found
-            pause(min(left, work.RECHECK_SECONDS))
+            pause(min(left, queries.RECHECK_SECONDS))
             caller.confirm()
     raise NotFound(f'there is no image job "{id[:100]}"')
 
@@ -109,7 +109,7 @@ def _queue(caller: Caller, name: str, **source: Any) -> ImageJob:
     made = ImageJob.objects.create(name=name, source=caller.source, **who, **source)
     archive = made.upload.sha256 if made.upload else None
     caller.record("image.requested", subject=f"image:{name}", sandbox=made.sandbox, job=made.id, sha256=archive)
-    transaction.on_commit(imaging.tend_images, robust=True)  # If this is lost, the worker looks each minute.
+    transaction.on_commit(image_jobs.tend_images, robust=True)  # If this is lost, the worker looks each minute.
     return made
 
 

@@ -27,7 +27,7 @@ from appliance.machines.client import AgentUnreachable
 from appliance.machines.fleet import Fleet, clear_all
 from appliance.unixsockets import short_name
 
-log = logging.getLogger("appliance.machines.launcher")
+log = logging.getLogger("appliance.processes.launcher")
 
 LONGEST_REQUEST = 4096
 REQUEST_SECONDS = 30.0

@@ -11,7 +11,7 @@ from appliance.egress import grants
 from appliance.errors import Conflict, Forbidden, Invalid
 from appliance.machines.model import BOUNDS
 from appliance.policy import parse_narrowing
-from appliance.sandboxes import host, work
+from appliance.sandboxes import host, queries
 from appliance.sandboxes.keywords import shortened as shortened
 from appliance.sandboxes.models import Image, Kind, Sandbox
 from appliance.store import generation
@@ -102,7 +102,7 @@ def confirm(caller: Caller, sandbox: Sandbox, checked_at: int) -> None:
     if generation.current() == checked_at:
         return
     caller.confirm()
-    if why := work.why_not(caller.account, sandbox):
+    if why := queries.why_not(caller.account, sandbox):
         raise Forbidden(why)
     for kind, field, names in (("profile", "profile", [sandbox.profile]), ("secret", "secrets", sandbox.secrets)):
         if gone := set(names).difference(references.names(kind)):

@@ -10,14 +10,13 @@ from django.db.models import Exists, OuterRef, QuerySet, Sum
 
 from appliance.access.callers import Caller, guarded
 from appliance.environment import host_settings
-from appliance.errors import Conflict, Fault, Invalid, NotFound, TooLarge, TooMany
+from appliance.errors import Conflict, NotFound, TooLarge, TooMany
 from appliance.sandboxes import host
 from appliance.sandboxes.models import ImageJob, InputFile, Upload
 from appliance.sandboxes.states import UNFINISHED
 from appliance.store.transactions import write_lock
 
 MAX_BYTES = 1 << 30
-KEPT_HOURS = 6
 SENDERS = ("tasks.submit", "images.manage")
 VIEWERS = ("work.view_all", "audit.view", "work.contain")
 _BATCH = 500
@@ -78,7 +77,7 @@ def _set_aside(caller: Caller, upload: Upload, size: int) -> None:
         if (stored["size"] or 0) + sum(arriving.values()) + max(size, 1) > most:
             raise TooMany(
                 f'this would take "{caller.name}" past the limit of {most // host.MIB} MiB of uploads; each is kept '
-                f"for {KEPT_HOURS} hours, or until `fumehood upload delete` removes it"
+                f"for {Upload.KEPT_HOURS} hours, or until `fumehood upload delete` removes it"
             )
         _in_flight[upload.id] = (upload.owner_id, size)
 
@@ -95,15 +94,7 @@ def find(caller: Caller, id: str) -> Upload:
     """One that the caller may see."""
     if upload := visible(caller).filter(id=id).first():
         return upload
-    raise NotFound(f'there is no upload "{id[:100]}"; one is kept for {KEPT_HOURS} hours')
-
-
-def get(caller: Caller, id: str, field: str = "upload") -> Upload:
-    """One that the caller may put to use, which is only its own."""
-    upload = Upload.objects.filter(id=id, owner=caller.account.pk).first()
-    if upload is None:
-        raise Invalid(faults=[Fault(f'you have no upload "{id[:100]}"; one is kept for {KEPT_HOURS} hours', field)])
-    return upload
+    raise NotFound(f'there is no upload "{id[:100]}"; one is kept for {Upload.KEPT_HOURS} hours')
 
 
 def users(upload: Upload) -> list[str]:

@@ -8,7 +8,7 @@ from django.utils import timezone
 from appliance.access import bounds
 from appliance.errors import Problem
 from appliance.machines.client import LauncherDown
-from appliance.sandboxes import host, outfit, services, transitions
+from appliance.sandboxes import guest_setup, host, lifecycle, transitions
 from appliance.sandboxes.models import Sandbox
 from appliance.sandboxes.states import State
 from appliance.store.transactions import write_lock
@@ -19,7 +19,7 @@ def pause(sandbox: Sandbox) -> None:
         return
     try:
         size = math.ceil(_save(sandbox) / host.MIB)
-        bounds.check(sandbox.owner.role, "paused_mib", services.paused_mib(sandbox) + size, host.limits())
+        bounds.check(sandbox.owner.role, "paused_mib", lifecycle.paused_mib(sandbox) + size, host.limits())
     except LauncherDown:
         raise
     except Problem as error:
@@ -45,7 +45,7 @@ def _run_on(sandbox: Sandbox, why: str) -> None:
         return
     with suppress(Problem), host.guest(sandbox.vm_id) as guest:
         guest.wait_ready(10)
-        outfit.prepare(guest, sandbox)  # Its clock may have stood still.
+        guest_setup.prepare(guest, sandbox)  # Its clock may have stood still.
     with write_lock():
         if transitions.move(sandbox, state=State.RUNNING, snapshot_id="", snapshot_mib=0, error=why):
             transitions.record(sandbox, "pause_failed", severity="warning", why=why)

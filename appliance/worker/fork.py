@@ -10,9 +10,10 @@ from django.db.models import QuerySet
 
 from appliance.errors import Problem
 from appliance.machines.client import LauncherDown
-from appliance.sandboxes import batches, host, outfit, transitions
+from appliance.sandboxes import guest_setup, host, transitions
 from appliance.sandboxes.models import Sandbox
 from appliance.sandboxes.states import State
+from appliance.store import batches
 
 _saving = threading.Lock()  # If the copy whose step is saving is destroyed, the next copy's step must wait for it.
 
@@ -52,4 +53,4 @@ def _save(copy: Sandbox) -> None:
     if parent.vm_id == copy.source_vm:
         with suppress(Problem), host.guest(parent.vm_id) as guest:
             guest.wait_ready(10)
-            outfit.prepare(guest, parent)  # Its clock stood still, and its copies know its randomness.
+            guest_setup.prepare(guest, parent)  # Its clock stood still, and its copies know its randomness.

@@ -13,7 +13,7 @@ from appliance.access import bounds
 from appliance.access.callers import Caller, guarded
 from appliance.environment import host_settings
 from appliance.errors import Conflict, Fault, Invalid, TooMany
-from appliance.sandboxes import host, keywords, requests, transitions, uploads, work
+from appliance.sandboxes import host, keywords, queries, specs, transitions
 from appliance.sandboxes.models import InputFile, Kind, Sandbox, Upload
 from appliance.sandboxes.states import State
 from appliance.store import generation
@@ -26,7 +26,7 @@ IDEMPOTENCY_KEY = {"type": "string", "maxLength": 255}
 def submit(caller: Caller, request: Mapping[str, Any], idempotency_key: str = "") -> Sandbox:
     """Queue a task. With the key and the request of an earlier one, return that one."""
     caller.require("tasks.submit")
-    schemas.validate(request, requests.TASK)
+    schemas.validate(request, specs.TASK)
     schemas.validate(idempotency_key, IDEMPOTENCY_KEY, "Idempotency-Key")
     if not request["command"][0]:
         raise Invalid(faults=[Fault("the program's name is empty", "command[0]")])
@@ -36,21 +36,21 @@ def submit(caller: Caller, request: Mapping[str, Any], idempotency_key: str = ""
         return earlier
 
     checked_at, files = generation.current(), request.get("files", ())
-    task = requests.build(caller, Kind.TASK, request)
+    task = specs.build(caller, Kind.TASK, request)
     task.idempotency_key, task.request_hash, task.request_bytes = idempotency_key, request_hash, len(encoded)
     task.command, task.artifact_globs, task.input_count = request["command"], request.get("artifacts", []), len(files)
     task.workdir, task.root = request.get("workdir", ""), request.get("root", False)
     task.stdin = request.get("stdin", False)
     _check_files(caller, files)
     host.require_open()
-    detail = {"command": keywords.shortened(task.command), "root": task.root, **requests.summary(task)}
+    detail = {"command": keywords.shortened(task.command), "root": task.root, **specs.summary(task)}
     if not idempotency_key:  # A refusal need not wait for the lock. With a key, a twin may hold the last place.
         _require_place_in_queue(caller, task)
 
     with write_lock(savepoint=True):
         if earlier := _earlier(caller, idempotency_key, request_hash):
             return earlier
-        requests.confirm(caller, task, checked_at)
+        specs.confirm(caller, task, checked_at)
         host.require_open()
         _require_place_in_queue(caller, task)
         task.save()
@@ -62,7 +62,7 @@ def submit(caller: Caller, request: Mapping[str, Any], idempotency_key: str = ""
 
 def _require_place_in_queue(caller: Caller, task: Sandbox) -> None:
     most, most_mib = bounds.limit(caller.role, "queued", host.limits()) or 0, host_settings.MAX_QUEUED_MIB
-    held = work.own_rows(caller, Kind.TASK, State.QUEUED).aggregate(tasks=Count("pk"), size=Sum("request_bytes"))
+    held = queries.own_rows(caller, Kind.TASK, State.QUEUED).aggregate(tasks=Count("pk"), size=Sum("request_bytes"))
     if held["tasks"] >= most:
         limit = f"{most} queued tasks"
     elif held["tasks"] and held["size"] + task.request_bytes > most_mib * host.MIB:
@@ -89,7 +89,7 @@ def _check_files(caller: Caller, files: Sequence[Mapping[str, str]]) -> None:
         if ("text" in file) == ("upload" in file):
             raise Invalid(faults=[Fault("needs either `text` or `upload`", f"files[{index}]")])
         if "upload" in file and file["upload"] not in is_tar:
-            is_tar[file["upload"]] = uploads.get(caller, file["upload"], f"files[{index}].upload").is_tar
+            is_tar[file["upload"]] = Upload.owned_by(caller.account.pk, file["upload"], f"files[{index}].upload").is_tar
         if not is_tar.get(file.get("upload", "")) and file["path"].rpartition("/")[2] in ("", ".", ".."):
             raise Invalid(faults=[Fault("names a folder; give the file's own name too", f"files[{index}].path")])
 

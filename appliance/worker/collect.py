@@ -8,11 +8,11 @@ from appliance.errors import NotFound, Problem
 from appliance.machines.client import LauncherDown
 from appliance.machines.guest import Exit, Guest
 from appliance.sandboxes import host, transitions
-from appliance.sandboxes.models import Sandbox
+from appliance.sandboxes.models import COMMAND_ID, Sandbox
 from appliance.sandboxes.states import State
-from appliance.sandboxes.worker import artifacts
-from appliance.sandboxes.worker.follow import outcome
-from appliance.sandboxes.worker.spool import COMMAND_ID, Spool
+from appliance.worker import artifacts
+from appliance.worker.follow import outcome
+from appliance.worker.spool import Spool
 
 DRAIN_SECONDS = 30
 KILLED = 128 + signal.SIGKILL  # Perhaps by an earlier try at this step.

@@ -16,15 +16,15 @@ from appliance import heartbeat
 from appliance.access import bounds
 from appliance.errors import Unavailable
 from appliance.machines.client import HostStatus, Machine, Shape
-from appliance.sandboxes import host, services, transitions
+from appliance.sandboxes import host, lifecycle, transitions
 from appliance.sandboxes.models import BULKY, Image, Sandbox
 from appliance.sandboxes.states import ACTIVE, UNFINISHED, State
-from appliance.sandboxes.worker import fork, leases, provision, review, steps
-from appliance.sandboxes.worker.follow import Follower, timeout_message
-from appliance.sandboxes.worker.guard import isolated
-from appliance.sandboxes.worker.pool import pool
-from appliance.sandboxes.worker.starter import Starter
-from appliance.store import bells, generation
+from appliance.store import generation, notifications
+from appliance.worker import fork, leases, provision, review, steps
+from appliance.worker.follow import Follower, timeout_message
+from appliance.worker.guard import isolated
+from appliance.worker.pool import pool
+from appliance.worker.starter import Starter
 
 log = logging.getLogger(__name__)
 
@@ -48,7 +48,7 @@ class Reconciler:
     def run(self) -> None:
         heartbeat.beat("reconciler")
         went_well = time.monotonic()
-        with bells.watching("work", "generation") as wait:
+        with notifications.watching("work", "generation") as wait:
             while True:
                 if self._try_tick():
                     went_well = time.monotonic()
@@ -112,7 +112,7 @@ class Reconciler:
         elif sandbox.is_task:
             self._follow(sandbox, now)
         elif sandbox.deadline and sandbox.deadline <= timezone.now():
-            services.expire(sandbox)
+            lifecycle.expire(sandbox)
         return None
 
     def _follow(self, task: Sandbox, now: float) -> None:
@@ -156,7 +156,7 @@ class Reconciler:
         rows = Sandbox.objects.defer(*BULKY)
         for sandbox in rows.filter(state=State.PAUSED, deadline__lte=timezone.now())[: review.MOST_IN_A_ROUND]:
             with isolated(sandbox):
-                services.expire(sandbox)
+                lifecycle.expire(sandbox)
         too_large = rows.filter(state=State.QUEUED, memory_mib__gt=host.limits()["memory_mib"])
         for sandbox in too_large[: review.MOST_IN_A_ROUND]:
             with isolated(sandbox):

@@ -18,11 +18,11 @@ from appliance.errors import NotFound, Unavailable
 from appliance.machines.client import Shape
 from appliance.sandboxes import host
 from appliance.sandboxes.models import Sandbox
-from appliance.sandboxes.queue import huey
 from appliance.sandboxes.states import ACTIVE, UNFINISHED, State
-from appliance.sandboxes.worker import collect, fork, leases, pause, provision
-from appliance.sandboxes.worker.pool import pool
-from appliance.store import bells
+from appliance.store import notifications
+from appliance.store.queue import huey
+from appliance.worker import collect, fork, leases, pause, provision
+from appliance.worker.pool import pool
 
 log = logging.getLogger(__name__)
 
@@ -85,7 +85,7 @@ def _chore(priority: int) -> Callable[[Callable[..., None]], Any]:
                     function(key, *arguments)
                 finally:
                     _under_way.remove((name, key))
-                bells.ring("work", "worker")
+                notifications.notify("work", "worker")
 
         return huey.task(name=name, priority=priority)(run)
 

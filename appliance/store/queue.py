@@ -16,7 +16,7 @@ from huey.registry import Message
 from huey.serializer import Serializer
 from huey.storage import SqliteStorage
 
-from appliance.store import bells
+from appliance.store import notifications
 
 log = logging.getLogger(__name__)
 
@@ -36,7 +36,7 @@ class JsonSerializer(Serializer):
 
 
 class WakingStorage(SqliteStorage):
-    """Idle consumer threads wait for a bell instead of polling."""
+    """Idle consumer threads wait for a notification instead of polling."""
 
     blocking = True
     PATIENCE = 5
@@ -44,7 +44,7 @@ class WakingStorage(SqliteStorage):
     def __init__(self, *args: Any, **kwargs: Any) -> None:
         super().__init__(*args, create_tables=False, **kwargs)
         self.arrivals = threading.Semaphore(0)
-        bells.subscribe("queue", self.arrivals.release)
+        notifications.subscribe("queue", self.arrivals.release)
 
     def _create_connection(self) -> Any:
         connection = super()._create_connection()
@@ -54,7 +54,7 @@ class WakingStorage(SqliteStorage):
 
     def enqueue(self, data: bytes, priority: float | None = None) -> None:
         super().enqueue(data, priority)
-        bells.ring("queue", "worker")
+        notifications.notify("queue", "worker")
 
     def dequeue(self) -> bytes | None:
         try:

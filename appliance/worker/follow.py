@@ -9,9 +9,9 @@ from django.db import DatabaseError, connection
 from appliance.errors import NotFound, Problem, Unavailable
 from appliance.machines.guest import Exit, GuestMisbehaved
 from appliance.sandboxes import host, transitions
-from appliance.sandboxes.models import Sandbox
+from appliance.sandboxes.models import COMMAND_ID, Sandbox
 from appliance.sandboxes.states import State
-from appliance.sandboxes.worker.spool import COMMAND_ID, Spool
+from appliance.worker.spool import Spool
 
 log = logging.getLogger(__name__)
 

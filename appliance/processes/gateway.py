@@ -14,10 +14,10 @@ from appliance.gateway.contract import Event, Grant, Secret, Snapshot
 from appliance.gateway.keys import Keys
 from appliance.gateway.server import Gateway
 from appliance.policy import parse_narrowing
-from appliance.sandboxes import host, transitions, tripwire, work
+from appliance.sandboxes import host, queries, transitions, tripwire
 from appliance.sandboxes.models import BULKY, Sandbox
 from appliance.sandboxes.states import State
-from appliance.store import bells, generation
+from appliance.store import generation, notifications
 from appliance.store.transactions import snapshot, write_lock
 
 log = logging.getLogger(__name__)
@@ -61,7 +61,7 @@ class Source:
 
 def _grant(sandbox: Sandbox, catalog: grants.Catalog, denied: frozenset[tuple[str, int]] | None) -> Grant | None:
     # The worker stops such work too, but egress must not wait for a worker that may be down.
-    if work.why_not(sandbox.owner, sandbox):
+    if queries.why_not(sandbox.owner, sandbox):
         return None
     try:
         profile = catalog.profile(sandbox.profile)
@@ -107,11 +107,11 @@ def main() -> None:
     signing = threading.Thread(target=_sign, args=(Signer(settings.LAYOUT, keys.checkpoint), stopping), daemon=True)
     signing.start()
     threading.Thread(target=_prune, args=(stopping,), daemon=True).start()
-    bells.subscribe("generation", gateway.wake)
-    bells.listen("gateway")
+    notifications.subscribe("generation", gateway.wake)
+    notifications.listen("gateway")
     gateway.run()
     stopping.set()
-    bells.ring("checkpoint", "gateway")
+    notifications.notify("checkpoint", "gateway")
     signing.join(5)
 
 
@@ -125,7 +125,7 @@ def _prune(stopping: threading.Event) -> None:
 
 def _sign(signer: Signer, stopping: threading.Event) -> None:
     """Sign the head of the chain every few seconds, when an export asks, and once more at the end."""
-    with bells.watching("checkpoint") as wait:
+    with notifications.watching("checkpoint") as wait:
         while True:
             last = stopping.is_set()
             try:

@@ -1,6 +1,6 @@
-"""The life of a long-lived sandbox, as its owner steers it. Each call only records a wish, which the worker fulfils.
+"""Creates, extends, pauses, resumes and forks long-lived sandboxes, and ends work of both kinds.
 
-`settled` waits for that. To destroy a sandbox, see `work.end`.
+Each call only records what is asked for, and the worker carries it out. `settled` waits for that.
 """
 
 import json
@@ -20,10 +20,10 @@ from appliance.egress import grants
 from appliance.errors import Conflict, Forbidden, Problem
 from appliance.machines import room
 from appliance.machines.model import BOUNDS
-from appliance.sandboxes import batches, host, keywords, requests, transitions, work
+from appliance.sandboxes import host, keywords, queries, specs, transitions
 from appliance.sandboxes.models import Kind, Listing, Sandbox, new_id
 from appliance.sandboxes.states import ACTIVE, UNFINISHED, State
-from appliance.store import bells, generation
+from appliance.store import batches, generation, notifications
 from appliance.store.transactions import write_lock
 
 FORK_COUNT = schemas.integer(1, 64)
@@ -37,29 +37,29 @@ INHERITED = (
 @guarded
 def create(caller: Caller, request: Mapping[str, Any]) -> Sandbox:
     caller.require("sandboxes.create")
-    schemas.validate(request, requests.SANDBOX)
+    schemas.validate(request, specs.SANDBOX)
     checked_at = generation.current()
-    sandbox = requests.build(caller, Kind.SANDBOX, request)
+    sandbox = specs.build(caller, Kind.SANDBOX, request)
     sandbox.on_timeout = request.get("on_timeout", "destroy")
     with write_lock(savepoint=True):
-        requests.confirm(caller, sandbox, checked_at)
+        specs.confirm(caller, sandbox, checked_at)
         _require_place(caller)
         sandbox.save()
         _announce(caller, [sandbox])
     return sandbox
 
 
-def settled(caller: Caller, id: str, seconds: float = work.LONGEST_WAIT) -> Sandbox:
+def settled(caller: Caller, id: str, seconds: float = queries.LONGEST_WAIT) -> Sandbox:
     """The sandbox once it is running, paused or final, or as it is after `seconds`. `error` says what went wrong."""
-    return work.wait_until(caller, Kind.SANDBOX, id, lambda one: one.state in (State.RUNNING, State.PAUSED), seconds)
+    return queries.wait_until(caller, Kind.SANDBOX, id, lambda one: one.state in (State.RUNNING, State.PAUSED), seconds)
 
 
 def own(caller: Caller, id: str, *states: str) -> Sandbox:
     """The caller's own sandbox, in one of `states`. Whoever works in it has its secrets, so no role opens another's."""
-    sandbox = work.get(caller, Kind.SANDBOX, id)
-    if not work.owns(caller, sandbox):
+    sandbox = queries.get(caller, Kind.SANDBOX, id)
+    if not queries.owns(caller, sandbox):
         raise Forbidden(f'sandbox {id} belongs to "{sandbox.owner_name}", and only its owner can work with it')
-    if why := work.why_not(caller.account, sandbox):
+    if why := queries.why_not(caller.account, sandbox):
         raise Forbidden(why)
     if states and sandbox.state not in states:
         cause = sandbox.error or (sandbox.ended_by and f"by {sandbox.ended_by}")
@@ -73,7 +73,7 @@ def extend(caller: Caller, id: str, timeout: int) -> Sandbox:
 
     With 0 it expires at once, and keeps its timeout for a later resume.
     """
-    schemas.validate(timeout, requests.TIMEOUT if timeout else schemas.integer(0), "timeout")
+    schemas.validate(timeout, specs.TIMEOUT if timeout else schemas.integer(0), "timeout")
     sandbox = own(caller, id, State.RUNNING)
     now = timezone.now()
     age = max(int((now - (sandbox.running_since or now)).total_seconds()), 0)
@@ -120,6 +120,19 @@ def _begin_pause(sandbox: Sandbox) -> None:
     transitions.move(sandbox, state=State.PAUSING, snapshot_id=new_id(), snapshot_mib=sandbox.memory_mib, error="")
 
 
+@guarded
+def end(caller: Caller, kind: str, id: str, why: str = "") -> Sandbox:
+    """Cancel a task or destroy a sandbox. For one that has ended already, this does nothing."""
+    queries.get_to_end(caller, kind, id)
+    state = State.CANCELLED if kind == Kind.TASK else State.DESTROYED
+    with write_lock():
+        sandbox = transitions.current(id)
+        if sandbox and not sandbox.is_final and not sandbox.ending:
+            caller.record(f"{kind}.{state}", **sandbox.event_fields, detail={"why": why} if why else {})
+            transitions.end(id, state, ended_by=caller.name, end_reason=why)
+    return queries.get_to_end(caller, kind, id)
+
+
 def paused_mib(beside: Sandbox) -> int:
     """The disk that its owner's other paused sandboxes take."""
     rows = Sandbox.objects.filter(state__in=UNFINISHED, owner=beside.owner_id).exclude(pk=beside.pk)
@@ -133,7 +146,7 @@ def resume(caller: Caller, id: str, timeout: int | None = None) -> Sandbox:
     timeout = _recheck(caller, own(caller, id, State.PAUSED), timeout)
     with write_lock(savepoint=True):
         sandbox = own(caller, id, State.PAUSED)
-        requests.confirm(caller, sandbox, checked_at)
+        specs.confirm(caller, sandbox, checked_at)
         _require_place(caller)
         caller.record("sandbox.resuming", **sandbox.event_fields, timeout=timeout)
         afresh = {"attempts": 0, "interruptions": 0, "error": ""}
@@ -155,7 +168,7 @@ def fork(caller: Caller, id: str, count: int = 1, timeout: int | None = None) ->
     try:
         while batch := copies[made : made + at_once]:
             with write_lock(savepoint=True):
-                requests.confirm(caller, batch[0], checked_at)
+                specs.confirm(caller, batch[0], checked_at)
                 _require_place(caller, count - made)
                 _name_source(batch, transitions.current(id), copies[0].snapshot_id)
                 if not made:
@@ -191,7 +204,7 @@ def _recheck(caller: Caller, sandbox: Sandbox, timeout: int | None) -> int:
     """Hold a saved sandbox to the role as it is now, and return the timeout for its next run."""
     if timeout is None:
         timeout = min(sandbox.timeout, host.in_force(caller.role).limits["timeout"])
-    schemas.validate(timeout, requests.TIMEOUT, "timeout")
+    schemas.validate(timeout, specs.TIMEOUT, "timeout")
     asked = {name: getattr(sandbox, name) for name in ("image", "profile", "secrets", *BOUNDS)}
     bounds.resolve(caller, {**asked, "timeout": timeout}, host.limits())
     grants.check(sandbox.profile, sandbox.secrets)
@@ -201,13 +214,13 @@ def _recheck(caller: Caller, sandbox: Sandbox, timeout: int | None) -> int:
 def _require_place(caller: Caller, count: int = 1) -> None:
     """Sandboxes hold their places for long, so one beyond the role's concurrency is refused rather than queued."""
     host.require_open()
-    held = work.own_rows(caller, Kind.SANDBOX, State.QUEUED, *ACTIVE).count()
+    held = queries.own_rows(caller, Kind.SANDBOX, State.QUEUED, *ACTIVE).count()
     bounds.check(caller.role, "concurrent", held + count, host.limits())
 
 
 def _announce(caller: Caller, sandboxes: list[Sandbox], **detail: Any) -> None:
     """Record new sandboxes, all made from one request, and wake the worker."""
-    detail = {**requests.summary(sandboxes[0]), **detail}
+    detail = {**specs.summary(sandboxes[0]), **detail}
     who = {"actor": caller.name, "token": caller.token_id, "source": caller.source}
     chain.append({"kind": "sandbox.created", **who, **one.event_fields, "detail": detail} for one in sandboxes)
-    transaction.on_commit(lambda: bells.ring("work", "worker"))
+    transaction.on_commit(lambda: notifications.notify("work", "worker"))

@@ -19,11 +19,11 @@ from appliance.environment import host_settings
 from appliance.errors import Conflict, Forbidden, Invalid, Problem
 from appliance.images import oci
 from appliance.machines.client import LauncherDown
-from appliance.sandboxes import batches, host, services
+from appliance.sandboxes import host, lifecycle
 from appliance.sandboxes.models import Image, ImageJob, Sandbox, Upload
-from appliance.sandboxes.queue import huey
 from appliance.sandboxes.states import UNFINISHED, State
-from appliance.store import bells
+from appliance.store import batches, notifications
+from appliance.store.queue import huey
 from appliance.store.transactions import write_lock
 
 log = logging.getLogger(__name__)
@@ -150,7 +150,7 @@ def _from_upload(job: ImageJob, watch: _Watch) -> Iterator[Made]:
 @contextmanager
 def _from_sandbox(job: ImageJob, watch: _Watch) -> Iterator[Made]:
     """The guest sends a tar. Its file system is never mounted here."""
-    sandbox = services.own(watch.caller, job.sandbox, State.RUNNING)
+    sandbox = lifecycle.own(watch.caller, job.sandbox, State.RUNNING)
     with (
         host.guest(sandbox.vm_id, patience=120).export_root(limit()) as tar,
         oci.from_root(_watched(tar, watch), settings.LAYOUT.uploads, limit(), watch) as converted,
@@ -180,7 +180,7 @@ def _end(job: ImageJob, state: State, **outcome: str) -> None:
     needed = upload is None or ImageJob.objects.filter(upload=upload).exists()
     if upload and not needed and Upload.objects.filter(id=upload.id, inputfile=None).delete()[0]:
         transaction.on_commit(lambda: upload.path.unlink(missing_ok=True))
-    transaction.on_commit(lambda: bells.ring(TOPIC, "web"))
+    transaction.on_commit(lambda: notifications.notify(TOPIC, "web"))
 
 
 def _update(job: ImageJob, **fields: Any) -> None:

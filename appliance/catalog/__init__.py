@@ -1,0 +1,1 @@
+"""The site's images, and the jobs that make them."""
