@@ -73,8 +73,7 @@ def subscribe(topic: str, callback: Callable[[], None]) -> None:
 def watching(*topics: str) -> Iterator[Callable[[float], bool]]:
     """Yield `wait(seconds)`, which ends early at any notification since the block began or it last returned.
 
-    """Yield `wait(seconds)`, which ends early at any notification since the block began or it last returned.
-    that concerns only a few is notified.
+    Where a topic has a crowd of waiters they wake in turn, but each at once for a topic that concerns only a few.
     """
     notified, notified_for_few = threading.Event(), threading.Event()
 
