@@ -73,7 +73,8 @@ def subscribe(topic: str, callback: Callable[[], None]) -> None:
 def watching(*topics: str) -> Iterator[Callable[[float], bool]]:
     """Yield `wait(seconds)`, which ends early at any notification since the block began or it last returned.
 
-    Where a topic has a crowd of waiters they wake in turn, but each at once for a topic that concerns only a few.
+    In a request, `wait` raises once the client has hung up. In a crowd it may return a few seconds late, unless the
+    notification concerns only a few.
     """
     notified, notified_for_few = threading.Event(), threading.Event()
 
