@@ -28,7 +28,7 @@ class Rig:
         self._batches = 0
         for agent in self.agents:  # Threads and connections are made on first use.
             assert agent.run(f"curl -s {self.service.url}/warm").stdout == "welcome\n"
-        eventually(lambda: not appliance.used_vms())
+        eventually(lambda: not self.busy_vms())
         self.first_footprint = self.footprint()
 
     def submit(self, count, retry=False):
@@ -88,6 +88,10 @@ class Rig:
     def allowed(self):
         return self.appliance.admin.events(host=self.service.host, verdict="allowed", limit=1000)
 
+    def busy_vms(self):
+        """By count, since deadlines do not tell a spare from the rest while the appliance's clock is stepped."""
+        return max(len(self.appliance.launcher.machines()) - int(self.appliance.env["FUMEHOOD_POOL_SIZE"]), 0)
+
     def _ids_of(self, batch):
         return [task["id"] for task in self.appliance.admin.pages("tasks/", label=f"batch={batch}", limit=1000)]
 
@@ -97,7 +101,7 @@ class Rig:
             folders = {path.name for path in self.appliance.layout.vms.iterdir()}
             return folders == listed and set(vm_processes(self.appliance).values()) <= listed
 
-        eventually(lambda: not self.appliance.used_vms() and tidy())
+        eventually(lambda: not self.busy_vms() and tidy())
         eventually(lambda: not self.appliance.launcher.snapshots())
 
     def footprint(self):
