@@ -70,7 +70,7 @@ def _outside(role: Role, profile: str, secrets: Iterable[str], image: str) -> tu
 def excess(role: Role, holder: Role) -> str:
     """The first thing that `role` gives and `holder` does not, or an empty string."""
     for permission in role.permissions:
-        if permission not in holder.permissions:
+        if not holder.holds(permission):
             return f"the permission {permission}"
     for kind in ("profile", "secret", "image"):
         held = set(getattr(holder, f"{kind}s"))

@@ -8,7 +8,7 @@ from typing import Any, Concatenate, ParamSpec, TypeVar
 
 from appliance.access import trail_quota
 from appliance.access.models import Account, Role, Token
-from appliance.access.permissions import ADMIN, BUILT_IN_ROLES, PERMISSIONS
+from appliance.access.permissions import ADMIN, BUILT_IN_ROLES, ONE_SECRET, PERMISSIONS, SOME_SECRET
 from appliance.audit import chain
 from appliance.errors import Forbidden, Unauthenticated
 from appliance.store.transactions import write_lock
@@ -43,15 +43,26 @@ class Caller:
 
     def can(self, *permissions: str) -> bool:
         """Whether it holds any of these."""
-        if unknown := set(permissions) - PERMISSIONS.keys():
+        if unknown := {name for name in permissions if not name.startswith(ONE_SECRET)} - PERMISSIONS.keys():
             raise ValueError(f"not a permission: {unknown}")
-        return not self.account.barred and any(permission in self.role.permissions for permission in permissions)
+        return not self.account.barred and any(map(self.role.holds, permissions))
 
     def require(self, *permissions: str) -> None:
         """Raise Forbidden unless it holds any of these."""
         if not self.can(*permissions):
-            lack = f'role "{self.role.name}" lacks the permission {" or ".join(permissions)}'
+            names = dict.fromkeys("secrets.manage" if name == SOME_SECRET else name for name in permissions)
+            lack = f'role "{self.role.name}" lacks the permission {" or ".join(names)}'
             raise Forbidden(self.account.barred or lack)
+
+    def require_secret(self, name: str) -> None:
+        """Raise Forbidden unless it may set the value of this secret. The answer does not say whether that exists."""
+        if self.can(ONE_SECRET + name):
+            return
+        if self.can(SOME_SECRET):
+            raise Forbidden(
+                f'role "{self.role.name}" may set only these secrets: {", ".join(self.role.managed_secrets)}'
+            )
+        self.require("secrets.manage")
 
     def record(self, kind: str, **fields: Any) -> int:
         return chain.append([self.event(kind, **fields)])[0]

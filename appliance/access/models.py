@@ -6,7 +6,7 @@ from django.contrib.auth.base_user import AbstractBaseUser, BaseUserManager
 from django.db import models
 from django.utils import timezone
 
-from appliance.access.permissions import BUILT_IN_ROLES, EVERY
+from appliance.access.permissions import BUILT_IN_ROLES, EVERY, ONE_SECRET, SOME_SECRET
 
 
 class Configured(models.Model):
@@ -57,6 +57,16 @@ class Role(Configured):
     @property
     def built_in(self) -> bool:
         return self.name in BUILT_IN_ROLES
+
+    @property
+    def managed_secrets(self) -> list[str]:
+        """The secrets that its permissions name."""
+        return [held.removeprefix(ONE_SECRET) for held in self.permissions if held.startswith(ONE_SECRET)]
+
+    def holds(self, permission: str) -> bool:
+        if permission.startswith(ONE_SECRET) and "secrets.manage" in self.permissions:
+            return True
+        return bool(self.managed_secrets) if permission == SOME_SECRET else permission in self.permissions
 
     def may_use(self, kind: str, name: str) -> bool:
         """`kind` is profile, secret or image."""

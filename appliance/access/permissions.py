@@ -16,6 +16,11 @@ PERMISSIONS = {
     "site.manage": "Edit hosts, trusted CAs, mirrors and the other settings",
 }
 
+# `secrets.manage:NAME` is the part of `secrets.manage` that sets the value of that one secret.
+ONE_SECRET = "secrets.manage:"
+# For asking whether a caller may set any secret at all. No role can carry it.
+SOME_SECRET = f"{ONE_SECRET}<name>"
+
 LIMITS = {
     "vcpus": "vCPUs of one sandbox",
     "memory_mib": "Memory of one sandbox, in MiB",
@@ -60,3 +65,9 @@ BUILT_IN_ROLES: dict[str, dict[str, Any]] = {
         "images": [],
     },
 }
+
+
+def describe(permission: str) -> str:
+    if permission.startswith(ONE_SECRET):
+        return f"Set the value of the secret {permission.removeprefix(ONE_SECRET)}"
+    return PERMISSIONS[permission]

@@ -1,5 +1,6 @@
 """Creates, changes and deletes roles."""
 
+import re
 from collections.abc import Iterator
 from dataclasses import replace
 from itertools import islice
@@ -12,9 +13,9 @@ from appliance.access import bounds, changes, plans, references
 from appliance.access.callers import Caller, guarded
 from appliance.access.changes import Change
 from appliance.access.models import Account, Role
-from appliance.access.permissions import BUILT_IN_ROLES, EVERY, LIMITS, PERMISSIONS
+from appliance.access.permissions import BUILT_IN_ROLES, EVERY, LIMITS, ONE_SECRET, PERMISSIONS
 from appliance.access.plans import Plan
-from appliance.errors import Conflict, Fault
+from appliance.errors import Conflict, Fault, nearest
 
 _KINDS = ("profile", "secret", "image")
 _MAY_BE_ZERO = ("queued", "paused_mib")
@@ -25,11 +26,17 @@ _USABLE = schemas.array(
         "x-expects": f'a name, or "{EVERY}" for all',
     }
 )
+_NAMING = re.compile(re.escape(ONE_SECRET) + schemas.NAME["pattern"].strip("^$"))
+_PERMISSION = {
+    "type": "string",
+    "description": f"One of {', '.join(PERMISSIONS)}; or {ONE_SECRET}NAME, which only sets the value of that secret.",
+    "examples": ["tasks.submit"],
+}
 
 SCHEMA = schemas.record(
     {
         "description": schemas.DESCRIPTION,
-        "permissions": schemas.array({"type": "string", "enum": list(PERMISSIONS)}, 100),
+        "permissions": schemas.array(_PERMISSION, 100),
         "profiles": {**_USABLE, "description": "`none` is always permitted."},
         "secrets": _USABLE,
         "images": {**_USABLE, "description": "Left out, it is `base`."},
@@ -76,7 +83,7 @@ def stage(plan: Plan, name: str, document: dict[str, Any], version: int | None =
     role = Role(
         name=name,
         description=document.get("description", ""),
-        permissions=[permission for permission in PERMISSIONS if permission in document.get("permissions", ())],
+        permissions=_permissions(document.get("permissions", [])),
         profiles=sorted(set(document.get("profiles", ()))),
         secrets=sorted(set(document.get("secrets", ()))),
         images=sorted(set(document.get("images", ["base"]))),
@@ -115,9 +122,13 @@ def uses(kind: str, name: str) -> Iterator[str]:
     elif kind in _KINDS:
         # The database leaves out the roles whose JSON does not have the name at all.
         mention = Q(**{f"{kind}s__icontains": f'"{name}"'}) | Q(defaults__icontains=f'"{name}"')
+        mention |= Q(permissions__icontains=f':{name}"')
         for pk in Role.objects.filter(mention).order_by("name").values_list("pk", flat=True):
             for role in Role.objects.filter(pk=pk):
-                if name in getattr(role, f"{kind}s") or (kind, name) in _defaults(role).values():
+                if (
+                    name in getattr(role, f"{kind}s")
+                    or (kind, name) in (_defaults(role) | _managed(role.permissions)).values()
+                ):
                     yield f'role "{role.name}"'
 
 
@@ -131,6 +142,37 @@ def _refuse_built_in(name: str) -> None:
         raise Conflict(f'role "{name}" is built in and cannot be changed; make a role with another name')
 
 
+def _permissions(given: list[str]) -> list[str]:
+    changes.refuse(
+        [
+            Fault(_not_a_permission(permission[:100]), f"permissions[{n}]")
+            for n, permission in enumerate(given)
+            if permission not in PERMISSIONS and not _NAMING.fullmatch(permission)
+        ]
+    )
+    named = sorted(set(given) - PERMISSIONS.keys())
+    if named and "secrets.manage" in given:
+        message = f"this covers every secret, so {named[0]} would limit nothing; leave one of them out"
+        changes.refuse([Fault(message, f"permissions[{given.index('secrets.manage')}]")])
+    return [permission for permission in PERMISSIONS if permission in given] + named
+
+
+def _not_a_permission(text: str) -> str:
+    if text.startswith(ONE_SECRET):
+        return f'"{text}" is not valid; {ONE_SECRET} takes the name of one secret, with no space before it'
+    hint = nearest(text, PERMISSIONS)
+    return f'"{text}" is not valid{hint}' if hint else f'"{text}" is not one of: {", ".join(PERMISSIONS)}'
+
+
+def _managed(permissions: list[str]) -> dict[str, tuple[str, str]]:
+    """The kind and name of each object that a permission names, by field."""
+    return {
+        f"permissions[{n}]": ("secret", permission.removeprefix(ONE_SECRET))
+        for n, permission in enumerate(permissions)
+        if permission.startswith(ONE_SECRET)
+    }
+
+
 def _defaults(role: Role) -> dict[str, tuple[str, str]]:
     """The kind and name of each object in the role's defaults, by field."""
     named = {f"defaults.{kind}": (kind, role.defaults[kind]) for kind in ("profile", "image") if kind in role.defaults}
@@ -141,7 +183,7 @@ def _defaults(role: Role) -> dict[str, tuple[str, str]]:
 
 def _unknown_names(plan: Plan, document: dict[str, Any], kinds: tuple[str, ...]) -> list[Fault]:
     named = {f"{kind}s[{n}]": (kind, name) for kind in kinds for n, name in enumerate(document.get(f"{kind}s", ()))}
-    named |= _defaults(Role(defaults=document.get("defaults", {})))
+    named |= _defaults(Role(defaults=document.get("defaults", {}))) | _managed(document.get("permissions", []))
     unknown = (
         Fault(references.missing(kind, name, plan.names(kind)), field)
         for field, (kind, name) in named.items()

@@ -9,7 +9,7 @@ from django.urls import path, reverse
 
 from appliance.access import authentication, bounds, references, roles
 from appliance.access.models import Role
-from appliance.access.permissions import EVERY, LIMITS, PERMISSIONS
+from appliance.access.permissions import EVERY, LIMITS, ONE_SECRET, PERMISSIONS, describe
 from appliance.errors import Conflict
 from appliance.sandboxes import host
 from webui.console import flows, forms, paging, usage
@@ -37,6 +37,9 @@ class RoleForm(flows.Named):
     }
 
     permissions = forms.several("Permissions")
+    managed_secrets = forms.several(
+        "May set the values of", "For a program that rotates them. Leave the permission to declare secrets off."
+    )
     profiles = forms.several("Profiles", "The profile none is always permitted.")
     secrets = forms.several("Secrets")
     images = forms.several("Images")
@@ -55,6 +58,7 @@ class RoleForm(flows.Named):
             self.offer(f"{kind}s", {name: name for name in usable} | {EVERY: "All, future ones too"})
             if kind == "secret":
                 self.offer("default_secrets", names)
+                self.offer("managed_secrets", sorted({*names, *self.initial.get("managed_secrets", ())}))
             else:
                 self.offer(f"default_{kind}", names, f"Not set ({bounds.DEFAULT_NAMES[kind]})")
         fallbacks = host.in_force(Role(limits=role.limits if role else {})).defaults
@@ -68,16 +72,19 @@ class RoleForm(flows.Named):
 
     def spread(self, document: dict[str, Any]) -> dict[str, Any]:
         parts = ("default", "limit")
-        return document | {
-            f"{part}_{key}": value for part in parts for key, value in document.get(f"{part}s", {}).items()
+        held = document.get("permissions", [])
+        return {
+            **document,
+            **{f"{part}_{key}": value for part in parts for key, value in document.get(f"{part}s", {}).items()},
+            "permissions": [permission for permission in held if permission in PERMISSIONS],
+            "managed_secrets": Role(permissions=held).managed_secrets,
         }
 
     def document(self) -> dict[str, Any]:
+        typed = self.cleaned_data
         return {
-            **{
-                name: self.cleaned_data[name]
-                for name in ("description", "permissions", "profiles", "secrets", "images")
-            },
+            **{name: typed[name] for name in ("description", "profiles", "secrets", "images")},
+            "permissions": [*typed["permissions"], *(ONE_SECRET + name for name in typed["managed_secrets"])],
             "defaults": self.given(*_DEFAULTS, prefix="default_"),
             "limits": self.given(*LIMITS, prefix="limit_"),
         }
@@ -102,7 +109,7 @@ def detail(request: Request, name: str) -> HttpResponseBase:
         request,
         "role",
         role=role,
-        permissions={permission: PERMISSIONS[permission] for permission in role.permissions},
+        permissions={permission: describe(permission) for permission in role.permissions},
         defaults=bounds.DEFAULT_NAMES | role.defaults,
         sizes=_sizes(role),
         page=paging.by_number(request, role.accounts.order_by("name")),
