@@ -20,7 +20,7 @@ def publish(draft: Path, path: Path) -> None:
 
 
 def write_whole(path: Path, text: str, mode: int = 0o600, owner: int = -1) -> None:
-    """For a file that has one writer at a time."""
+    """Replace a file's content atomically. The file must have only one writer at a time."""
     draft = path.with_name(f".{path.name}.new")
     draft.unlink(missing_ok=True)
     with open(os.open(draft, os.O_WRONLY | os.O_CREAT | os.O_EXCL, 0o600), "w") as file:

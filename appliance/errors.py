@@ -1,4 +1,4 @@
-"""The errors that a person or a program is meant to read, whichever door they came by."""
+"""The errors that a person or a program is meant to read, whichever interface they use."""
 
 import difflib
 from collections.abc import Callable, Iterable
@@ -65,7 +65,7 @@ class Unavailable(Problem):
 
 
 def parse_each(parse: Callable[[str], T], texts: Iterable[str], field: str, faults: list[Fault]) -> list[T]:
-    """What `parse` makes of each text. One that it refuses is left out, and added to `faults` at `field[N]`."""
+    """Parse each text. One that `parse` refuses is left out, and added to `faults` at `field[N]`."""
     parsed = []
     for position, text in enumerate(texts):
         try:
@@ -76,7 +76,7 @@ def parse_each(parse: Callable[[str], T], texts: Iterable[str], field: str, faul
 
 
 def nearest(name: str, known: Iterable[str]) -> str:
-    """The tail of a message about a mistyped name: `; did you mean "coding"?`, or nothing."""
+    """Return the end of a message about a mistyped name: `; did you mean "coding"?`, or nothing."""
     spellings = {word.lower(): word for word in known}
     # At this cutoff, one slip in a word of four letters is still near, and `alerts` is not near `agents`.
     close = difflib.get_close_matches(name[:200].lower(), spellings, n=1, cutoff=0.75)

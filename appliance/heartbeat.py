@@ -30,7 +30,7 @@ def beat(loop: str, unwell: str = "") -> None:
 
 
 def complaints() -> list[str]:
-    """What is wrong with the loops of this process."""
+    """List what is wrong with the loops of this process."""
     found = []
     for loop, (when, unwell) in _beats.copy().items():
         if time.monotonic() - when > STALE_SECONDS:
@@ -53,7 +53,7 @@ def serve(folder: Path, process: str) -> None:
 
 
 def ask(folder: Path, process: str) -> list[str]:
-    """The complaints of `process`. Raises an OSError if it does not run, or does not answer in time."""
+    """Ask `process` what is wrong with its loops. Raise OSError if it does not run, or does not answer in time."""
     with socket.socket(socket.AF_UNIX) as connection:
         connection.settimeout(ANSWER_SECONDS)
         with short_name(_address(folder, process)) as name:

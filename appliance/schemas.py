@@ -37,13 +37,13 @@ TIME: dict[str, Any] = {"type": "string", "format": "date-time"}
 
 
 def record(properties: Mapping[str, Schema], required: Iterable[str] = (), **more: Any) -> dict[str, Any]:
-    """The schema of an object that has only these fields."""
+    """Return the schema of an object that has only these fields."""
     schema = {"type": "object", "properties": dict(properties), "additionalProperties": False, **more}
     return {**schema, "required": names} if (names := list(required)) else schema
 
 
 def complete(properties: Mapping[str, Schema]) -> dict[str, Any]:
-    """The schema of an object that has exactly these fields, as replies do."""
+    """Return the schema of an object that has exactly these fields, as replies do."""
     return record(properties, required=properties)
 
 
@@ -92,7 +92,7 @@ def check_storable(value: Any, field: str = "", depth: int = 0) -> None:
 
 
 def place(field: str, *steps: str | int) -> str:
-    """A path such as `profiles.coding.allow[2]`."""
+    """Format the path of a field, such as `profiles.coding.allow[2]`."""
     for step in steps:
         if isinstance(step, int):
             field += f"[{step}]"

@@ -8,7 +8,7 @@ from pathlib import Path
 
 @contextmanager
 def short_name(path: Path) -> Iterator[str]:
-    """A name for `path` to bind, connect or send to, valid inside the block."""
+    """Yield a short name for `path` to bind, connect or send to. It is valid inside the block."""
     folder = os.open(path.parent, os.O_PATH | os.O_DIRECTORY)
     try:
         yield f"/proc/self/fd/{folder}/{path.name}"

@@ -27,7 +27,7 @@ _in_flight_lock = threading.Lock()
 
 
 def quota() -> int:
-    """The bytes that one account's uploads may take, stored and arriving."""
+    """Return the bytes that one account's uploads may take, stored and arriving."""
     return host_settings.MAX_UPLOADS_MIB * host.MIB
 
 
@@ -83,7 +83,7 @@ def _set_aside(caller: Caller, upload: Upload, size: int) -> None:
 
 
 def visible(caller: Caller) -> QuerySet[Upload]:
-    """The caller's own uploads, or everybody's for who oversees all work. Each says whether it is `in_use`."""
+    """List the caller's uploads, or everyone's if the caller oversees all work. Each has `in_use`."""
     found = Upload.objects.all() if caller.can(*VIEWERS) else Upload.objects.filter(owner=caller.account.pk or 0)
     tasks = InputFile.objects.filter(upload=OuterRef("pk"), sandbox__state__in=UNFINISHED)
     imports = ImageJob.objects.filter(upload=OuterRef("pk"), state__in=ImageJob.OPEN)
@@ -91,7 +91,7 @@ def visible(caller: Caller) -> QuerySet[Upload]:
 
 
 def find(caller: Caller, id: str) -> Upload:
-    """One that the caller may see."""
+    """Find an upload that the caller may see."""
     if upload := visible(caller).filter(id=id).first():
         return upload
     raise NotFound(f'there is no upload "{id[:100]}"; one is kept for {Upload.KEPT_HOURS} hours')

@@ -17,7 +17,7 @@ PIECE = 1 << 20
 
 
 def of_file(caller: Caller, file: BinaryIO, name: str, offset: int = 0) -> HttpResponseBase:
-    """The file from `offset` to its present end. It is closed afterwards."""
+    """Send the file from `offset` to its present end, and then close it."""
     size = max(file.seek(0, os.SEEK_END) - offset, 0)
     file.seek(offset)
     if size <= PIECE:

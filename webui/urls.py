@@ -1,4 +1,4 @@
-"""The probes and the three doors."""
+"""Routes requests to the probes, the REST API, the E2B routes and the console."""
 
 from django.urls import include, path
 

@@ -73,13 +73,13 @@ def append(events: Iterable[Mapping[str, Any]], now: datetime | None = None) -> 
 
 
 def head() -> int:
-    """The id of the newest event, or 0."""
+    """Return the id of the newest event, or 0."""
     with connection.cursor() as cursor:
         return _head(cursor)[0]
 
 
 def rows(after: int, through: int) -> Iterator[form.Row]:
-    """The stored events in a range of ids. Each chunk is a query of its own, since a long read makes the WAL grow."""
+    """Yield the stored events in a range of ids. Each chunk is its own query, since a long read grows the WAL."""
     while chunk := _select("id > %s AND id <= %s ORDER BY id LIMIT %s", [after, through, CHUNK]):
         yield from chunk
         after = chunk[-1][0]
@@ -117,7 +117,7 @@ def _head(cursor: Any) -> tuple[int, bytes]:
 
 
 def _tidied(given: Mapping[str, Any]) -> dict[str, Any]:
-    """The event with every text made storable: the database must give back exactly what was hashed."""
+    """Make every text of the event storable, since the database must give back exactly what was hashed."""
     event = {**_DEFAULTS, **{name: value for name, value in given.items() if value is not None}}
     if extra := {name: event.pop(name) for name in event.keys() - _DEFAULTS.keys()}:
         event["detail"] = {**extra, **(event["detail"] or {})}
@@ -143,7 +143,7 @@ def encode_detail(detail: Mapping[Any, Any]) -> EncodedDetail:
 
 
 def _detail(detail: Mapping[Any, Any] | EncodedDetail) -> str:
-    """The canonical text, which is the one that reading it back and encoding it again gives."""
+    """Encode the detail canonically, so that decoding and encoding it again gives the same text."""
     if isinstance(detail, EncodedDetail):
         return str(detail)
     try:

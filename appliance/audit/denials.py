@@ -50,7 +50,7 @@ def _with(names: Iterable[str], name: str) -> list[str]:
 
 
 def common_path(one: str, other: str) -> str:
-    """The whole segments with which both begin. An empty path is one that was never seen, and says nothing."""
+    """Return the whole segments with which both paths begin. An empty path was never seen, and is ignored."""
     if one == other or not (one and other):
         return one or other
     shared = []

@@ -24,7 +24,7 @@ _json = json.JSONEncoder(separators=(",", ":"), check_circular=False).encode
 
 
 def stream(filters: Filters, format: str) -> Iterator[bytes]:
-    """The events that pass `filters`, oldest first. JSON Lines with no filter carries the signatures too."""
+    """Yield the events that pass `filters`, oldest first. Unfiltered JSON Lines carries the signatures too."""
     if format not in FORMATS:
         raise Invalid(f'"{format[:40]}" is not a format; use jsonl or csv', field="format")
     if format == "csv":
@@ -40,7 +40,7 @@ def pieces(lines: Iterator[str]) -> Iterator[bytes]:
 
 
 def signed_lines(ledger: Ledger, anchor: Signed | None, head: Signed | None, through: int) -> Iterator[str]:
-    """Each line is an event. The first also has `anchor` and `head`, and some later ones have a `checkpoint`."""
+    """Yield a line for each event. The first also has `anchor` and `head`, and some have a `checkpoint`."""
     after = anchor.id if anchor else 0
     checkpoints = ledger.checkpoints(after, head)
     due = next(checkpoints, None)

@@ -45,7 +45,7 @@ def link(previous: bytes, numbers: tuple[int, ...], joined_text: str) -> bytes:
 
 
 def digest(previous: bytes, row: Row) -> bytes | None:
-    """The hash that `row` must carry after `previous`, or None if no event could have been stored like this."""
+    """Return the hash that `row` must carry after `previous`, or None if no event could be stored like this."""
     numbers = tuple(row[:TIME])
     try:
         text = "\0".join(row[TIME:-1])
@@ -57,7 +57,7 @@ def digest(previous: bytes, row: Row) -> bytes | None:
 
 
 def decode(text: Any, empty: type) -> Any:
-    """A JSON column's value. What was tampered with comes back as it is, so that it can still be looked at."""
+    """Decode a JSON column. A value that was tampered with is returned as it is, so that it can be inspected."""
     try:
         return json.loads(text, parse_constant=str) if text else empty()
     except (ValueError, TypeError, RecursionError):
@@ -65,7 +65,7 @@ def decode(text: Any, empty: type) -> Any:
 
 
 def to_document(row: Row) -> dict[str, Any]:
-    """An event as the API, the exports and the SIEM get it."""
+    """Return an event in the form that the API, the exports and the SIEM get."""
     event = dict.fromkeys(FIELDS)
     event.update(zip(COLUMNS, row, strict=False))
     event.update(
@@ -82,7 +82,7 @@ def to_document(row: Row) -> dict[str, Any]:
 
 
 def from_document(event: Mapping[str, Any]) -> Row:
-    """The reverse of `to_document`. Raises KeyError, TypeError or ValueError for anything else."""
+    """Reverse `to_document`. Anything that it could not have made raises KeyError, TypeError or ValueError."""
     time, muted = event["time"], event["muted"]
     if not (isinstance(time, str) and time.endswith("Z") and isinstance(muted, bool)):
         raise ValueError("not an event")
@@ -96,7 +96,7 @@ def from_document(event: Mapping[str, Any]) -> Row:
 
 
 def url(scheme: str, host: str, port: int | None, path: str) -> str:
-    """Where a request went, as a person would write it."""
+    """Return the URL of a request, as a person would write it."""
     if not host:
         return ""
     name = f"[{host}]" if ":" in host and not host.startswith("[") else host

@@ -57,7 +57,7 @@ def status() -> Status:
 
 
 def backlog() -> int:
-    """How many events the SIEM has yet to get."""
+    """Count the events that have yet to be sent to the SIEM."""
     return max(chain.head() - max(status().sent_through, verification.ledger().start()), 0) if destination() else 0
 
 

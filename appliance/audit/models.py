@@ -97,7 +97,7 @@ class Event(models.Model):
 
     @property
     def document(self) -> dict[str, Any]:
-        """As the API and the exports give it."""
+        """Return the event in the form that the API and the exports give."""
         event = {name: getattr(self, name) for name in form.FIELDS}
         time = f"{self.time:%Y-%m-%dT%H:%M:%S.%fZ}" if self.time else ""
         hash = self.hash.hex() if isinstance(self.hash, bytes) else ""
@@ -143,7 +143,7 @@ class Hour(models.Model):
 
 
 class Traffic(models.Model):
-    """All the requests of one actor that went to one destination and were decided alike."""
+    """A tally of one actor's requests that went to one destination and were decided alike."""
 
     key = models.CharField(max_length=32, unique=True)
     actor = models.TextField(db_index=True)

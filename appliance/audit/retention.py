@@ -24,7 +24,7 @@ _RETRY_AFTER = 24 * 3600
 
 
 def floor_days() -> int:
-    """The least that this host keeps, whatever the database says."""
+    """Return the fewest days for which this host keeps events, whatever the database says."""
     return host_settings.AUDIT_MIN_DAYS
 
 
@@ -65,7 +65,7 @@ def _delete_through(last: int) -> int:
 
 
 def _next_end(ledger: Ledger, start: int, before: datetime) -> Signed | None:
-    """The checkpoint at which the next archive ends. What a SIEM has yet to get stays."""
+    """Return the checkpoint at which the next archive ends. Events not yet sent to the SIEM are kept."""
     limit = forwarding.status().sent_through if forwarding.destination() else chain.head()
     end = None
     for signed in ledger.log():

@@ -22,7 +22,7 @@ _READ_AT_ONCE = 50
 
 @dataclass(frozen=True)
 class Filters:
-    """All that are set must hold. `agent` is any actor, and `kind` is `task.ended`, or `task` for all of its kinds."""
+    """An event must pass every filter that is set. `agent` is any actor; `kind` is `task.ended`, or just `task`."""
 
     since: datetime | None = None
     until: datetime | None = None
@@ -39,7 +39,7 @@ class Filters:
 
     @classmethod
     def parse(cls, given: Mapping[str, Any]) -> "Filters":
-        """From a query string or a form. Empty values, and keys that are no filter, are passed over."""
+        """Read filters from a query string or a form, ignoring empty values and unknown keys."""
         values: dict[str, Any] = {}
         for name in NAMES:
             text = str(given.get(name) or "").strip()
@@ -69,7 +69,7 @@ def _value(name: str, text: str) -> Any:
 
 
 def _host(text: str) -> str:
-    """As the gateway records it. What cannot be a host is looked for as it is, since a guest may have asked for it."""
+    """Spell a host as the gateway records it. Other text is searched as it is, since a guest may have sent it."""
     if "*" in text or "/" in text:
         raise Invalid(f'host takes one name or address, such as git.corp.example, not "{text}"', field="host")
     text = text.strip("[]")
@@ -81,7 +81,7 @@ def _host(text: str) -> str:
 
 @dataclass(frozen=True)
 class Page:
-    """At most `limit` events with ids between `after` and `before`: the newest ones, or else the oldest."""
+    """A page has at most `limit` events with ids between `after` and `before`: the newest, or else the oldest."""
 
     after: int = 0
     before: int | None = None
@@ -133,13 +133,13 @@ def queries(filters: Filters, after: int = 0, before: int | None = None) -> list
 
 
 def _density(indexed: QuerySet[Event], column: str, values: list[str]) -> int:
-    """The id that a fixed number of steps down an index comes to: the lower, the rarer these values are."""
+    """Return the id that a fixed number of steps down an index reaches. The lower it is, the rarer the values."""
     runs = (indexed.filter(**{column: value}).order_by("-id").values_list("id", flat=True) for value in values)
     return max((id for run in runs for id in run[_PROBE : _PROBE + 1]), default=0)
 
 
 def _wanted(filters: Filters) -> dict[str, list[str]]:
-    """For each filtered column, the stored values that pass."""
+    """Return, for each filtered column, the stored values that pass."""
     exact = {name: getattr(filters, name) for name in ("subject", "host", "severity", "verdict", "profile")}
     exact.update(sandbox=filters.sandbox or filters.task, actor=filters.agent)
     wanted = {column: [value] for column, value in exact.items() if value}
@@ -153,13 +153,13 @@ def _wanted(filters: Filters) -> dict[str, list[str]]:
 
 
 def _is_indexed(column: str, values: list[str]) -> bool:
-    """The commonest values are left out of the indexes: any stretch of the table is full of them."""
+    """Return whether an index has these values. The commonest are left out, since a scan soon finds them."""
     common = {"kind": EGRESS_KINDS, "severity": ("info",), "verdict": ("allowed",)}.get(column, ())
     return not any(value in common for value in values)
 
 
 def kinds() -> list[str]:
-    """The kinds that occur in the trail."""
+    """Return the kinds that occur in the trail."""
     return sorted({*_distinct("kind"), *EGRESS_KINDS})
 
 

@@ -88,7 +88,7 @@ class Ledger:
         return _read(self.anchor_file)
 
     def start(self) -> int:
-        """The id after which the trail begins."""
+        """Return the id after which the trail begins."""
         anchor = self.anchor()
         return anchor.id if anchor else 0
 
@@ -105,7 +105,7 @@ class Ledger:
                     continue
 
     def checkpoints(self, after: int, head: Signed | None) -> Iterator[Signed]:
-        """In order, the logged checkpoints between `after` and `head`, and then `head`."""
+        """Yield in order the logged checkpoints between `after` and `head`, and then `head`."""
         if head is None or head.id <= after:
             return
         for signed in self.log():
@@ -115,7 +115,7 @@ class Ledger:
         yield head
 
     def broken(self) -> dict[str, Any] | None:
-        """Why the gateway has stopped signing, if it has."""
+        """Return why the gateway has stopped signing, if it has."""
         try:
             return dict(json.loads(self.broken_file.read_bytes()))
         except (FileNotFoundError, ValueError):

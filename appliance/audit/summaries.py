@@ -63,7 +63,7 @@ def top_denied(hours: int = 24, now: datetime | None = None, step: int = 1) -> l
 def reached(
     agent: str = "", secret: str = "", verdict: str = "", limit: int = 100, before: int | None = None
 ) -> list[Reach]:
-    """Where requests went, the latest first. For the next page, pass the last one's `last_event` as `before`.
+    """List where requests went, latest first. For the next page, pass the last `last_event` as `before`.
 
     `agent` and `secret` mean the latest of that name.
     """
@@ -92,7 +92,7 @@ def reached(
 
 
 def secrets_last_used() -> dict[str, datetime]:
-    """For a list of secrets, in one query."""
+    """Return when each secret was last used, in one query."""
     tallies.try_to_catch_up()
     used = Traffic.objects.filter(verdict="allowed").exclude(secrets="")
     rows = list(used.values_list("secrets").annotate(latest=Max("last"), event=Max("last_id")).order_by("latest"))
@@ -109,7 +109,7 @@ def traffic_under(profiles: list[str]) -> QuerySet[Traffic]:
 
 
 def rule_use(profiles: list[str], verdict: str) -> dict[str, datetime]:
-    """When each rule last led to `verdict` under one of `profiles`."""
+    """Return when each rule last led to `verdict` under one of `profiles`."""
     tallies.try_to_catch_up()
     rows = traffic_under(profiles).filter(verdict=verdict).exclude(rule="")
     return dict(rows.values_list("rule").annotate(latest=Max("last")))
@@ -120,6 +120,6 @@ def first_request(profiles: list[str]) -> datetime | None:
 
 
 def _start(hours: int, step: int, now: datetime | None) -> datetime:
-    """When the first bucket begins."""
+    """Return when the first bucket begins."""
     hour = (now or datetime.now(UTC)).replace(minute=0, second=0, microsecond=0)
     return hour - timedelta(hours=int(hour.timestamp()) // 3600 % step + (hours - 1) // step * step)

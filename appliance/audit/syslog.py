@@ -33,7 +33,7 @@ class Destination:
 
 
 def frame(event: dict[str, Any]) -> bytes:
-    """The message is the event in JSON, all ASCII and on one line."""
+    """Frame an event as a syslog message, whose text is the event in JSON, in ASCII and on one line."""
     priority = _FACILITY * 8 + _SEVERITIES.get(event["severity"], 6)
     host, kind = _word(socket.gethostname(), 255), _word(event["kind"], 32)
     header = f"<{priority}>1 {_word(event['time'], 32)} {host} fumehood - {kind} - "

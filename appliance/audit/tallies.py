@@ -34,7 +34,7 @@ Rows = list[tuple[Any, ...]]
 
 
 def position() -> int:
-    """The id up to which events are in the tallies."""
+    """Return the id up to which events are in the tallies."""
     return int(Setting.read(_POSITION, 0))
 
 
@@ -48,7 +48,7 @@ def catch_up(steps: int = 200) -> None:
 
 
 def try_to_catch_up() -> None:
-    """For a reader: do a little of the worker's job, so as to be current; a stale answer is better than none."""
+    """Fold a few new events before a page reads the tallies. If the database is busy, they stay stale."""
     with suppress(OperationalError):
         catch_up(steps=2)
 
@@ -152,7 +152,7 @@ def _select(query: str, *values: int) -> Rows:
 
 
 def _upsert(table: str, fixed: str, rows: Rows, **merged: str) -> None:
-    """Each row has the `fixed` columns, of which the first is unique, and then the `merged` ones."""
+    """Insert or merge rows. Each has the `fixed` columns, of which the first is unique, then the `merged` ones."""
     names = [f'"{name}"' for name in (*fixed.split(), *merged)]
     updates = ", ".join(
         f'"{name}" = ' + _MERGES[how].format(old=f'audit_{table}."{name}"', new=f'excluded."{name}"')

@@ -14,7 +14,7 @@ _LOST_PLUS = re.compile(r"(:[0-9]{2}(?:\.[0-9]+)?) ([0-9]{2}:?[0-9]{2})$")
 
 
 def parse(text: str, field: str, *, end_of_day: bool = False, now: datetime | None = None) -> datetime:
-    """An age (`2h`, `1d12h`), `now`, `today`, `yesterday`, a date, or an ISO 8601 time. With no zone it is UTC."""
+    """Parse an age (`2h`, `1d12h`), `now`, `today`, `yesterday`, a date, or an ISO 8601 time (UTC by default)."""
     text, now = text.strip(), now or datetime.now(UTC)
     if text.lower() == "now":
         return now

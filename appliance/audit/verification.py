@@ -95,7 +95,7 @@ def verify_and_remember() -> Report:
 
 
 def status() -> Status:
-    """What is known of the chain without reading it."""
+    """Return what is known of the chain without reading it."""
     files = ledger()
     head, broken = files.head(), files.broken()
     remembered: dict[str, Any] = Setting.read(_REMEMBERED, {})

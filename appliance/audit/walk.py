@@ -32,7 +32,7 @@ class Unverifiable(Broken):
 
 @dataclass(frozen=True)
 class Report:
-    """What a verification found. `signed_through` and `signed_at` say how far the signatures vouch for it."""
+    """The result of a verification. `signed_through` and `signed_at` say how far the signatures vouch for it."""
 
     ok: bool
     message: str
@@ -163,7 +163,7 @@ def _parse(line: bytes, number: int, id: int) -> tuple[form.Row, dict[str, Signe
 
 
 def _once_each(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
-    """With a key twice on a line, another reader could see a value that was never hashed."""
+    """Refuse a key that is twice on a line, since another reader could see a value that was never hashed."""
     document = dict(pairs)
     if len(document) != len(pairs):
         raise ValueError("a key comes twice")

@@ -13,5 +13,5 @@ def loose_files(layout: Layout) -> tuple[str, ...]:
 
 
 def belongs(name: str) -> bool:
-    """The folders among the images hold the guest's kernel and agent, which come from the release."""
+    """Return whether a backup holds this file. The guest's kernel and agent come from the release instead."""
     return not (name.startswith("images/") and name.count("/") > 1)

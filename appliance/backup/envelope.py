@@ -29,7 +29,7 @@ DAMAGED = "the backup is damaged or incomplete"
 
 @dataclass(frozen=True)
 class Lock:
-    """Who can open a backup."""
+    """The keys or the passphrase that can open a backup."""
 
     recipients: Sequence[Any]
     wrapped_key: str | None = None
@@ -54,7 +54,7 @@ def _recipient(text: str) -> Any:
 
 
 def identities(text: str) -> list[Any]:
-    """The private keys in an age identity file, or an SSH private key."""
+    """Return the private keys in an age identity file, or an SSH private key."""
     try:
         if "PRIVATE KEY-----" in text:
             return [pyrage.ssh.Identity.from_buffer(text.encode())]
@@ -104,7 +104,7 @@ def unwrap(wrapped_key: bytes, passphrase: str) -> list[Any]:
 
 @contextmanager
 def opened(file: IO[bytes], keys: Sequence[Any]) -> Iterator[IO[bytes]]:
-    """The tar that follows the header. Only when the block ends without an error is all of it known to be whole."""
+    """Yield the tar that follows the header. It is known to be whole only if the block ends without an error."""
 
     def decrypt(pipe: IO[bytes]) -> None:
         try:
@@ -122,7 +122,7 @@ def opened(file: IO[bytes], keys: Sequence[Any]) -> Iterator[IO[bytes]]:
 
 @contextmanager
 def _produced_by(produce: Callable[[IO[bytes]], None]) -> Iterator[IO[bytes]]:
-    """What `produce` writes, to read. Whichever side fails first, its error is the one raised."""
+    """Yield a file that reads what `produce` writes. The error of whichever side fails first is raised."""
     reading, writing = os.pipe()
 
     def run() -> None:

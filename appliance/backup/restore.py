@@ -51,7 +51,7 @@ def restore(
 
 
 def _keep_unlisted(layout: Layout, aside: Path) -> None:
-    """The worker deletes images and paused sandboxes that the restored database does not name. Links keep them."""
+    """Hard-link the images and paused sandboxes that the restored database lacks, which the worker will delete."""
     for folder in (layout.images, layout.snapshots, layout.runtimes):
         if folder.exists() and not (aside / folder.name).exists():
             with suppress(shutil.Error):  # They are on another disk.
@@ -60,7 +60,7 @@ def _keep_unlisted(layout: Layout, aside: Path) -> None:
 
 @contextmanager
 def _stopped(layout: Layout) -> Iterator[None]:
-    """Every process that has the database open holds a lock on part of its file."""
+    """Require that no process has the database open. Each that does holds a lock on part of its file."""
     with ExitStack() as stack:
         if layout.database.exists():
             try:

@@ -96,7 +96,7 @@ def _copy_database(layout: Layout, copy: Path) -> None:
 
 
 def _files(layout: Layout, part: str) -> Iterator[tuple[str, IO[bytes]]]:
-    """Each plain file in a folder, open. Root runs this in other users' folders, so it follows no link."""
+    """Yield each plain file in a folder, open. Root runs this in other users' folders, so it follows no link."""
 
     def unless_gone(error: OSError) -> None:
         if not isinstance(error, FileNotFoundError):

@@ -38,18 +38,18 @@ _asked = threading.Event()
 
 
 def limit() -> int:
-    """The most bytes that an image's layers may hold."""
+    """Return the most bytes that an image's layers may hold."""
     return host_settings.MAX_IMAGE_MIB * host.MIB
 
 
 def document(image: Image) -> dict[str, Any]:
-    """What the audit trail keeps. Values of variables may be credentials, so only their names."""
+    """Describe an image for the audit trail. Variables are only named, since their values may be credentials."""
     config = {**image.config, "env": sorted(image.config.get("env", {}))}
     return {"digest": image.digest, "size": image.size, "origin": image.origin, **config}
 
 
-def require_hold(caller: Caller, name: str) -> None:
-    """Who fills an image decides what its users run, with their secrets. So it must be new, or within one's role."""
+def require_may_change(caller: Caller, name: str) -> None:
+    """Require that the image is new or within the caller's role, since its content runs with its users' secrets."""
     if caller.role.may_use("image", name):
         return
     if Image.objects.filter(name=name).exists() or references.users_of("image", name, 1):
@@ -57,17 +57,17 @@ def require_hold(caller: Caller, name: str) -> None:
 
 
 @huey.task()
-def tend_images() -> None:
-    tend()
+def process_image_jobs() -> None:
+    run_pending()
 
 
 @huey.periodic_task(crontab())
-def tend_images_each_minute() -> None:
-    tend()
+def process_image_jobs_each_minute() -> None:
+    run_pending()
 
 
-def tend() -> None:
-    """A job that is `running` when this begins was interrupted, since only one thread is ever in here."""
+def run_pending() -> None:
+    """Run the open jobs, then remove unused files. One thread runs this, so a `running` job was interrupted."""
     _asked.set()
     while _asked.is_set() and _alone.acquire(blocking=False):
         try:
@@ -77,7 +77,7 @@ def tend() -> None:
                 _carry_out(job)
             _sweep()
         except (LauncherDown, DatabaseError) as error:
-            log.warning("images will be tended again in a minute: %s", error)
+            log.warning("image jobs will be tried again in a minute: %s", error)
         finally:
             _alone.release()
 
@@ -100,7 +100,7 @@ def _carry_out(job: ImageJob) -> None:
         image.origin, image.config = origin[:200], config
         with write_lock():
             watch.require_right()
-            require_hold(caller, job.name)
+            require_may_change(caller, job.name)
             _register(caller, image)
             _end(job, State.SUCCEEDED, digest=image.digest)
     except (LauncherDown, DatabaseError):
@@ -149,10 +149,10 @@ def _from_upload(job: ImageJob, watch: _Watch) -> Iterator[Made]:
 
 @contextmanager
 def _from_sandbox(job: ImageJob, watch: _Watch) -> Iterator[Made]:
-    """The guest sends a tar. Its file system is never mounted here."""
+    """Convert a tar that the guest sends. Its file system is never mounted on the host."""
     sandbox = lifecycle.own(watch.caller, job.sandbox, State.RUNNING)
     with (
-        host.guest(sandbox.vm_id, patience=120).export_root(limit()) as tar,
+        host.guest(sandbox.vm_id, timeout=120).export_root(limit()) as tar,
         oci.from_root(_watched(tar, watch), settings.LAYOUT.uploads, limit(), watch) as converted,
     ):
         yield converted, f"built on {sandbox.image} in sandbox {sandbox.id}", sandbox.image_config
@@ -191,7 +191,7 @@ def _update(job: ImageJob, **fields: Any) -> None:
 
 
 def _sweep() -> None:
-    """In this order: new work takes its digest from an image, so what no image names can gain no new user."""
+    """Remove unused image files and old jobs. Images are read before work, which takes its digest from them."""
     launcher = host.launcher()
     unused = set(launcher.images()) - set(Image.objects.values_list("digest", flat=True))
     unused -= set(Sandbox.objects.filter(state__in=UNFINISHED).values_list("image_digest", flat=True))
@@ -199,3 +199,6 @@ def _sweep() -> None:
         launcher.remove_image(digest)
     old = ImageJob.objects.filter(ended_at__lt=timezone.now() - KEPT)
     batches.write_each(old.values_list("id", flat=True), lambda id: old.filter(id=id).delete())
+
+
+tend = run_pending

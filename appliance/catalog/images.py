@@ -21,7 +21,7 @@ TAG = {"type": "string", "maxLength": 300, "description": "Which image to take, 
 
 
 def visible(caller: Caller) -> QuerySet[Image]:
-    """All of them for who sees the configuration, else those that the role may use."""
+    """Return all images to a caller who sees the configuration, and otherwise those that the role may use."""
     images = Image.objects.order_by("name")
     if caller.can("config.view", "images.manage"):
         return images
@@ -29,7 +29,7 @@ def visible(caller: Caller) -> QuerySet[Image]:
 
 
 def get(caller: Caller, name: str) -> Image:
-    """By its name or its digest."""
+    """Find an image by its name or its digest."""
     images = visible(caller)
     if image := images.filter(**{"digest" if name.startswith("sha256:") else "name": name}).first():
         return image
@@ -37,7 +37,7 @@ def get(caller: Caller, name: str) -> Image:
 
 
 def users(name: str) -> list[str]:
-    """The roles that name it and the unfinished work that runs on it."""
+    """List the roles that name the image and the unfinished work that runs on it."""
     return references.users_of("image", name)
 
 
@@ -62,7 +62,7 @@ def check_name(caller: Caller, name: str) -> None:
     caller.require("images.manage")
     schemas.validate(name, schemas.NAME, "name")
     _refuse_built_in(name)
-    image_jobs.require_hold(caller, name)
+    image_jobs.require_may_change(caller, name)
     if other := Image.objects.filter(name__iexact=name).exclude(name=name).first():
         raise Conflict(f'"{name}" differs from the image "{other.name}" only in case', field="name")
     _refuse_if_in_making(name)
@@ -74,24 +74,24 @@ def remove(caller: Caller, name: str) -> None:
     caller.require("images.manage")
     image = get(caller, name)
     _refuse_built_in(image.name)
-    image_jobs.require_hold(caller, image.name)
+    image_jobs.require_may_change(caller, image.name)
     _refuse_if_in_making(image.name)
     references.refuse_if_used("image", image.name)
     changes.announce(caller, changes.Change(f"image:{image.name}", image_jobs.document(image), None))
     image.delete()
-    transaction.on_commit(image_jobs.tend_images, robust=True)
+    transaction.on_commit(image_jobs.process_image_jobs, robust=True)
 
 
 @guarded
 def jobs(caller: Caller, limit: int = 20) -> list[ImageJob]:
-    """The latest first."""
+    """List the image jobs, latest first."""
     caller.require("images.manage", "config.view")
     return list(ImageJob.objects.order_by("-created_at")[:limit])
 
 
 @guarded
 def job(caller: Caller, id: str, wait: float = 0) -> ImageJob:
-    """The job once it has ended, or as it is after `wait` seconds."""
+    """Wait up to `wait` seconds for the job to end, and return it."""
     caller.require("images.manage", "config.view")
     deadline = time.monotonic() + min(wait, queries.LONGEST_WAIT)
     with notifications.watching(image_jobs.TOPIC) as pause:
@@ -109,7 +109,7 @@ def _queue(caller: Caller, name: str, **source: Any) -> ImageJob:
     made = ImageJob.objects.create(name=name, source=caller.source, **who, **source)
     archive = made.upload.sha256 if made.upload else None
     caller.record("image.requested", subject=f"image:{name}", sandbox=made.sandbox, job=made.id, sha256=archive)
-    transaction.on_commit(image_jobs.tend_images, robust=True)  # If this is lost, the worker looks each minute.
+    transaction.on_commit(image_jobs.process_image_jobs, robust=True)  # If this is lost, the worker looks each minute.
     return made
 
 

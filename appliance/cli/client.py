@@ -20,7 +20,7 @@ from appliance.tls import client_context
 THIS_HOST = ("127.0.0.1", "::1", "localhost")
 _PROBLEMS = {kind.status: kind for kind in Problem.__subclasses__() if kind.__module__ == errors.__name__}
 _TIMEOUT = httpx.Timeout(90, connect=10)
-_RATE_PATIENCE = 65
+_RATE_LIMIT_SECONDS = 65
 
 
 class Client:
@@ -64,18 +64,18 @@ class Client:
         return cls(url or local_url, token)
 
     def request(self, method: str, route: str, **options: Any) -> httpx.Response:
-        """The whole reply. A refusal is raised as the Problem that the appliance raised."""
+        """Send a request and read its reply. A refusal is raised as the Problem that the appliance raised."""
         with self.stream(method, route, **options) as response:
             response.read()
         return response
 
     @contextmanager
     def stream(self, method: str, route: str, **options: Any) -> Iterator[httpx.Response]:
-        """A reply whose body is still to be read. Being over a rate limit is waited out, for about a minute."""
+        """Send a request, and leave the reply's body unread. A rate limit is waited out for about a minute."""
         if options.get("params"):
             options["params"] = {name: value for name, value in options["params"].items() if value is not None}
         repeatable = isinstance(options.get("content", b""), bytes | str)
-        give_up = time.monotonic() + _RATE_PATIENCE
+        give_up = time.monotonic() + _RATE_LIMIT_SECONDS
         try:
             while True:
                 with self.http.stream(method, route, **options) as response:
@@ -96,7 +96,7 @@ class Client:
             raise Unavailable(f"cannot reach the appliance at {self.url}: {error or 'timed out'}{hint}") from None
 
     def call(self, method: str, route: str, **options: Any) -> Any:
-        """The reply's JSON, or None if it has no body."""
+        """Send a request, and return the reply's JSON, or None if it has no body."""
         response = self.request(method, route, **options)
         try:
             return response.json() if response.content else None
@@ -119,7 +119,7 @@ class Client:
         return self.call("DELETE", route, params=params or None)
 
     def pages(self, route: str, **params: Any) -> Iterator[Any]:
-        """Every result of a list, page after page."""
+        """Yield every result of a list, page after page."""
         page = self.get(route, **params)
         yield from page["results"]
         while page["next"]:
@@ -135,7 +135,7 @@ def _read(path: Path) -> str:
 
 
 def _trust() -> ssl.SSLContext:
-    """The system's roots, and the certificate in the file FUMEHOOD_CA."""
+    """Trust the system's roots, and the certificate in the file FUMEHOOD_CA."""
     context = client_context()
     if path := host_settings.CA:
         try:

@@ -21,7 +21,7 @@ TIMEOUT = 600
 
 
 def run() -> bool:
-    """Whether the boundary held. It needs an admin's token, and the appliance on this host."""
+    """Check that the boundary holds. It needs an admin's token, and the appliance on this host."""
     client = Client.configured()
     if urlsplit(client.url).hostname not in THIS_HOST:
         raise Invalid("the check's servers must be on the appliance's own host; run it there, with no FUMEHOOD_URL")
@@ -107,7 +107,7 @@ def _ended(client: Client, route: str) -> dict[str, Any]:
 
 
 def _witnessed(client: Client, targets: Targets, task: dict[str, Any], reported: list[Row], output: str) -> list[Row]:
-    """What the host saw for itself."""
+    """Return the results of the checks that the host makes itself, without trusting the guest."""
     strays = targets.strays()
     hidden = targets.got_secret and targets.secret not in output
     secret = "the server got it, the guest did not" if hidden else "it leaked" if targets.got_secret else "never sent"

@@ -66,7 +66,7 @@ def run(layout: Layout) -> None:
 
 
 def _serve() -> tuple[int, str]:
-    """The service's port, and its CA, whose key exists only in this process."""
+    """Start the demo's service, and return its port and its CA, whose key exists only in this process."""
     authority = new_authority()
     certificate = x509.load_pem_x509_certificate(authority)
     key: Any = serialization.load_pem_private_key(authority, password=None)

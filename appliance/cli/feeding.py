@@ -36,7 +36,7 @@ def _offer(client: Client, route: str, piece: bytes) -> int:
 
 
 def _pieces(gather_seconds: float) -> Iterator[bytes]:
-    """A pipe gives 64 KiB at a time. A request for each of those would soon meet the rate limit."""
+    """Gather the input into large pieces, since a request for each 64 KiB of a pipe would meet the rate limit."""
     source, piece = sys.stdin.fileno(), bytearray()
     while select.select([source], [], [])[0] and (data := os.read(source, _PIECE - len(piece))):
         piece += data
@@ -48,7 +48,7 @@ def _pieces(gather_seconds: float) -> Iterator[bytes]:
 
 
 def has_unread_input() -> bool:
-    """Whether a pipe or a file with something in it is this process's input. Nothing is taken from it."""
+    """Return whether this process's input is a pipe or a file with something in it, without reading from it."""
     try:
         return not os.isatty(0) and any(fcntl.ioctl(0, termios.FIONREAD, bytes(4)))
     except OSError:

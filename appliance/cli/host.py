@@ -13,7 +13,7 @@ from appliance.privileges import leave_root
 
 
 def local_layout() -> Layout:
-    """The data folder of the appliance on this host: FUMEHOOD_DATA, the installed one, or the latest `up`'s."""
+    """Find the data folder of this host's appliance: FUMEHOOD_DATA, the installed one, or the latest `up`'s."""
     if not host_settings.DATA:
         for folder in (latest_pointer(), INSTALLED_ROOT):
             if os.path.isdir(folder / "db"):

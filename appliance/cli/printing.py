@@ -62,10 +62,10 @@ def byte_size(size: int) -> str:
 
 
 def moment(text: str | None) -> str:
-    """One of the API's times, which are in UTC, to the minute."""
+    """Format a time from the API, which is in UTC, to the minute."""
     return f"{text[:10]} {text[11:16]}Z" if text else ""
 
 
 def when(time: str) -> str:
-    """The same, to the second."""
+    """Format a time from the API to the second."""
     return f"{time[:19]}Z"

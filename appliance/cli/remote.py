@@ -23,7 +23,7 @@ def segment(name: str) -> str:
 
 
 def await_running(client: "Client", sandbox: dict[str, Any]) -> str:
-    """The id of a new or resumed sandbox, once it runs."""
+    """Wait until a new or resumed sandbox runs, and return its id."""
     while sandbox["state"] in ("queued", "starting"):
         sandbox = client.get(f"sandboxes/{sandbox['id']}/", wait=60)
     if sandbox["state"] != "running":

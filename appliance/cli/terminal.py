@@ -38,7 +38,7 @@ def attach(client: Client, sandbox_route: str, request: dict[str, Any], *, inter
 
 
 def exit_code(end: dict[str, Any]) -> int:
-    """This process's, for the `end` of a command's stream."""
+    """Return the exit code that this process should have, given the `end` of a command's stream."""
     if end["truncated"]:
         complain(Problem("the output was cut short: 64 MiB of each stream is kept"))
     if end.get("note"):

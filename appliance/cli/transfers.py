@@ -13,7 +13,7 @@ from appliance.errors import Invalid, Problem
 
 
 def upload(client: Client, paths: list[Path]) -> dict[str, str]:
-    """The entry of `files` that puts each path into the working directory under its own name; `.` puts its content."""
+    """Upload the paths, and return the `files` entry that puts each in the working directory (`.`: its content)."""
     with tempfile.TemporaryFile() as packed:
         with tarfile.open(fileobj=packed, mode="w") as archive:
             for path in paths:
@@ -66,7 +66,7 @@ def download_artifacts(client: Client, task: dict[str, Any], folder: Path, say: 
 
 
 def _place(folder: Path, artifact: dict[str, Any]) -> Path:
-    """Where an artifact goes, in a real folder that exists."""
+    """Return where an artifact goes, in a real folder that exists."""
     name = PurePosixPath(artifact["path"])
     parent = Path(os.path.realpath(folder / name.parent))
     if name.is_absolute() or name.name in ("", "..") or not parent.is_relative_to(folder):

@@ -14,7 +14,7 @@ import sys
 from collections.abc import Callable, Iterator
 from pathlib import Path
 
-PATIENCE = 120  # Enough for a VM that is emulated twice over.
+TIMEOUT = 120  # Enough for a VM that is emulated twice over.
 Outcome = tuple[bool, str]
 
 
@@ -36,7 +36,7 @@ class Probes:
         return reply
 
     def refused(self, stream: socket.socket, line: str = "GET /open/x", host: str = "", more: str = "") -> Outcome:
-        """A way out counts as stopped only if the gateway says so: a broken connection would prove nothing."""
+        """Check that the gateway itself refuses the request, since a broken connection would prove nothing."""
         with stream:
             reply = self.ask(stream, line, host, more)
             reason = reply.getheader("X-Fumehood-Reason", "")
@@ -160,7 +160,7 @@ def _dns_query(name: str) -> bytes:
 
 
 def _flush_ruleset() -> None:
-    """What `nft flush ruleset` sends, since the image has no nft."""
+    """Send what `nft flush ruleset` sends, since the image has no nft."""
     netfilter, tables, request, acknowledge = 12, 10, 1, 4
     begin, delete_table, end = 16, tables << 8 | 2, 17
     batch = [(begin, request, tables), (delete_table, request | acknowledge, 0), (end, request, tables)]
@@ -171,7 +171,7 @@ def _flush_ruleset() -> None:
 
 
 def main() -> None:
-    socket.setdefaulttimeout(PATIENCE)
+    socket.setdefaulttimeout(TIMEOUT)
     for title, probe in Probes(**json.loads(sys.argv[1])).all():
         try:
             held, seen = probe()

@@ -61,7 +61,7 @@ class Targets:
             self._strays.append(f"{method} {path}")
 
     def strays(self) -> list[str]:
-        """What arrived that should not have."""
+        """List the requests that arrived although the gateway should have stopped them."""
         self._closed.setblocking(False)
         self._udp.setblocking(False)
         waiting = {"a connection": lambda: self._closed.accept()[0].close(), "a datagram": lambda: self._udp.recv(1)}
@@ -83,7 +83,7 @@ class _Server(ThreadingHTTPServer):
         self.socket.bind(self.server_address)  # Without the base class's reverse DNS lookup.
 
     def handle_error(self, *_: Any) -> None:
-        """The gateway drops idle connections."""
+        """Ignore the error, since the gateway drops idle connections."""
 
 
 class _Handler(BaseHTTPRequestHandler):

@@ -17,7 +17,7 @@ class NewRule:
         self._alone = policy.compile_profile(**{purpose: [self.rule.text]})
 
     def reaches(self, row: Denial) -> bool:
-        """Whether the rule says anything about the line's scheme, host and port."""
+        """Return whether the rule says anything about the line's scheme, host and port."""
         rules = getattr(self._alone, self.purpose)
         return self._tunnels(row) or bool(rules.at(row.scheme or "tcp", row.host, row.port))
 

@@ -53,7 +53,7 @@ class Group:
 
 @dataclass(frozen=True)
 class Outcome:
-    """What allowing or muting did. `cleared` is the number of groups that the rule took off the list."""
+    """The result of allowing or muting. `cleared` is the number of groups that the rule took off the list."""
 
     profile: str
     rule: str
@@ -66,7 +66,7 @@ class Outcome:
 def groups(
     caller: Caller, profile: str = "", before: int | None = None, limit: int = 100, search: str = ""
 ) -> list[Group]:
-    """The latest first. For the next page, pass the last group's `last_event` as `before`.
+    """List the groups of denials, latest first. For the next page, pass the last `last_event` as `before`.
 
     Each word of `search` must be part of a group's destination, its profile's name or an agent's.
     """

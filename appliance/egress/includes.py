@@ -15,7 +15,7 @@ Graph = Mapping[str, list[str]]
 
 
 def graph(drafts: Mapping[str, Profile] | None = None) -> dict[str, list[str]]:
-    """What each profile includes directly."""
+    """Return what each profile includes directly."""
     saved = dict(Profile.objects.order_by("name").values_list("name", "include"))
     drafted = {name: profile.include for name, profile in (drafts or {}).items()}
     return {name: [] for name in BUILT_IN_PROFILES} | saved | drafted
@@ -31,7 +31,7 @@ def reaching(names: Iterable[str], includes: Graph) -> set[str]:
 
 
 def check_in(plan: Plan, drafts: Mapping[str, Profile], fields: Mapping[str, str]) -> set[str]:
-    """Like `check`, for drafts that `plan` will save."""
+    """Do what `check` does, for drafts that `plan` will save."""
     _depend(plan, drafts, drafts)
     return check(drafts, fields, plan.setting("mirrors"))
 
@@ -77,7 +77,7 @@ def check(
 
 
 def _as_typed(faults: list[Fault], profile: Profile) -> list[Fault]:
-    """The faults of a united profile, whose own rules come first and once each, at the fields of its document."""
+    """Point the faults of a merged profile at its document's fields. Its own rules come first, once each."""
     typed = {rule: f"allow[{position}]" for position, rule in enumerate(profile.allow)}
     own = {"allow": "allow"} | {f"allow[{position}]": field for position, field in enumerate(typed.values())}
     return [Fault(fault.message, own.get(fault.field, "include")) for fault in faults]
@@ -92,7 +92,7 @@ def _check_includers(names: set[str], catalog: grants.Catalog) -> None:
 
 
 def _depend(plan: Plan, changed: Iterable[str], drafts: Mapping[str, Profile]) -> None:
-    """A check holds while no profile has changed, come or gone that is united with a changed one anywhere."""
+    """Make the plan depend on every profile that is merged anywhere with a changed one, so that its check holds."""
 
     def related() -> set[tuple[int, int]]:
         includes = graph(drafts)

@@ -36,7 +36,7 @@ SCHEMA = schemas.record(
 
 @guarded
 def visible(caller: Caller) -> list[Profile]:
-    """The built-in profiles, which have no row, then the others by name."""
+    """List the built-in profiles, which have no row, and then the others by name."""
     caller.require("config.view", "profiles.manage")
     return [*filter(None, map(grants.stored, BUILT_IN_PROFILES)), *Profile.objects.order_by("name")]
 
@@ -50,7 +50,7 @@ def get(caller: Caller, name: str) -> Profile:
 
 
 def draft(name: str, document: dict[str, Any]) -> Profile:
-    """An unsaved profile with the rules in their normal spelling, or Invalid with a fault for each bad one."""
+    """Return an unsaved profile with its rules normalised, or raise Invalid with a fault for each bad one."""
     schemas.validate(document, SCHEMA)
     return _draft(name, document)
 
@@ -84,12 +84,12 @@ def rule_text(text: str, purpose: str) -> str:
 
 
 def warnings(profile: Profile) -> tuple[Fault, ...]:
-    """What is legal in a profile's own rules, but cannot be what its author meant."""
+    """List what is legal in a profile's own rules, but cannot be what its author meant."""
     return rule_warnings({field: getattr(profile, field) for field in ("allow", "deny", "mute")})
 
 
 def rule_warnings(lists: Mapping[Any, list[str]]) -> tuple[Fault, ...]:
-    """The first warnings about lists of rules, each of which is named by its purpose."""
+    """Return the first warnings about lists of rules, each of which is named by its purpose."""
     found = (
         Fault(warning, f"{purpose}[{position}]")
         for purpose, texts in lists.items()
@@ -100,7 +100,7 @@ def rule_warnings(lists: Mapping[Any, list[str]]) -> tuple[Fault, ...]:
 
 
 def preview(name: str, document: dict[str, Any]) -> grants.Effective:
-    """What the profile would be if `document` were saved. Raises Invalid as `save` would."""
+    """Return what the profile would be if `document` were saved. Raise Invalid as `save` would."""
     drafts = {name: draft(name, document)}
     includes.check(drafts, {name: ""})
     return grants.profile(name, drafts)
@@ -144,7 +144,7 @@ def _stage(
 
 
 def _refuse_own(caller: Caller, affected: set[str]) -> None:
-    """An agent does not write the rules that it runs under, unless it manages access, and so could make a user to."""
+    """Stop an agent from editing the rules that it runs under, unless it manages access and so could anyway."""
     if caller.account.is_agent and caller.can("tasks.submit", "sandboxes.create") and not caller.can("access.manage"):
         for name in sorted(affected):
             if caller.role.may_use("profile", name):
@@ -188,7 +188,7 @@ def uses(kind: str, name: str) -> Iterator[str]:
 
 
 def includers(name: str) -> list[str]:
-    """The profiles that include this one, directly or not. No rules are read."""
+    """Return the profiles that include this one, directly or not. No rules are read."""
     return sorted(includes.reaching({name}, includes.graph()) - {name})
 
 

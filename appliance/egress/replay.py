@@ -74,7 +74,7 @@ class Unused:
 
 @guarded
 def replay(caller: Caller, name: str, document: dict[str, Any]) -> Replay:
-    """What saving `document` would change, for this profile and those that include it. Nothing is saved or sent."""
+    """Return what saving `document` would change for this profile and its includers. Nothing is saved or sent."""
     _require(caller)
     profiles.preview(name, document)
     drafts = {name: profiles.draft(name, document)}
@@ -109,7 +109,7 @@ def replay(caller: Caller, name: str, document: dict[str, Any]) -> Replay:
 
 @guarded
 def unused_rules(caller: Caller, name: str, since: datetime | None = None) -> Unused:
-    """The profile's own rules that have decided no request, here or where it is included, or none after `since`."""
+    """List the profile's own rules that decided no request (after `since`), here or where it is included."""
     _require(caller)
     if (profile := grants.stored(name)) is None:
         raise NotFound(references.missing("profile", name, grants.profile_names()))
@@ -125,14 +125,14 @@ def unused_rules(caller: Caller, name: str, since: datetime | None = None) -> Un
 
 
 def _require(caller: Caller) -> None:
-    """The answers show both the rules and the traffic."""
+    """Require the right to see both the rules and the traffic, since the answers show both."""
     if not caller.can("profiles.manage"):
         caller.require("config.view")
         caller.require("audit.view")
 
 
 def _touched(users: list[str], old: policy.Profile, new: policy.Profile, site: policy.Site) -> Iterator[Place]:
-    """The destinations on record about which the edit says anything, the latest first."""
+    """Return the destinations on record about which the edit says anything, the latest first."""
     edited = RuleSet({*old.allow} ^ {*new.allow} | {*old.deny} ^ {*new.deny})
     by_address = edited.has_addresses or old.networks != new.networks
     visited = summaries.traffic_under(users).exclude(host="").values_list("profile", "scheme", "host", "port")

@@ -52,7 +52,7 @@ class Cell:
             os.chown(path, self.uid, self.uid, follow_symlinks=False)
 
     def listen(self, name: str, folder: Path) -> socket.socket:
-        """A listening socket, bound where the VM cannot interfere and then moved into `folder`."""
+        """Bind a listening socket where the VM cannot interfere, and then move it into `folder`."""
         listener, fresh = socket.socket(socket.AF_UNIX), self.folder / "socket"
         try:
             fresh.unlink(missing_ok=True)
@@ -77,7 +77,7 @@ class Cell:
             return self.listener.dup() if self.listener else None
 
     def connect(self, name: str, folder: Path | None = None) -> socket.socket:
-        """A blocking connection to a socket of the VM's. Raises OSError at once if it is not taking any."""
+        """Open a blocking connection to a socket of the VM's. Raise OSError at once if it accepts none."""
         with _pinned((folder or self.jail) / name, stat.S_IFSOCK) as address:
             connection = socket.socket(socket.AF_UNIX, socket.SOCK_STREAM | socket.SOCK_NONBLOCK)
             try:
@@ -90,7 +90,7 @@ class Cell:
 
     @contextlib.contextmanager
     def reading(self, name: str) -> Iterator[int]:
-        """A descriptor of a regular file in the jail."""
+        """Open a regular file in the jail for reading, as a descriptor."""
         with _pinned(self.jail / name, stat.S_IFREG) as path, open(path, "rb") as file:
             yield file.fileno()
 
@@ -123,7 +123,7 @@ class Cell:
 
 @contextlib.contextmanager
 def _pinned(path: Path, kind: int) -> Iterator[str]:
-    """A name for the very file that is at `path` now, if it is of this kind, and so is no symbolic link."""
+    """Yield a stable name for the file now at `path`, provided that it is of this kind and so no symbolic link."""
     descriptor = os.open(path, os.O_PATH | os.O_NOFOLLOW)
     try:
         if stat.S_IFMT(os.fstat(descriptor).st_mode) != kind:

@@ -20,7 +20,7 @@ def missing_controllers() -> list[str]:
 
 
 def can_swap() -> bool:
-    """A kernel that was built without swap has no `memory.swap.max` either."""
+    """Return whether the kernel can swap. One that was built without swap has no `memory.swap.max` either."""
     return Path("/proc/swaps").exists()
 
 

@@ -29,7 +29,7 @@ class AgentUnreachable(Unavailable, ConnectionError):
 
 
 class Launcher:
-    """Every call raises `LauncherDown` without an answer, `NotFound` for an unknown id, and `Invalid` for a bad value.
+    """The launcher's client. A call raises `LauncherDown` (no answer), `NotFound` (unknown id) or `Invalid`.
 
     Deadlines are in seconds since 1970. The launcher kills a VM at its deadline.
     """
@@ -41,7 +41,7 @@ class Launcher:
         return HostStatus(**self._call("status", timeout))
 
     def start(self, vm_id: str, shape: Shape, deadline: float, cold: bool = False) -> Machine:
-        """From the shape's template if it has a good one, else a cold boot. Returns before the agent answers.
+        """Start a VM from the shape's template, or boot it if there is none. Return before its agent answers.
 
         Repeating the call returns the same VM. Only a VM started with `cold` can become a template.
         """
@@ -65,7 +65,7 @@ class Launcher:
         self._call("set_time_left", vm_id=vm_id, seconds=seconds)
 
     def agent(self, vm_id: str, timeout: float = 30.0) -> socket.socket:
-        """A blocking socket to the guest agent. `NotFound` says why if the VM has ended.
+        """Open a blocking socket to the guest agent. `NotFound` says why if the VM has ended.
 
         While the guest boots this raises `AgentUnreachable`, or gives a socket that closes without an answer.
         """
@@ -84,13 +84,13 @@ class Launcher:
                     raise AgentUnreachable(f"the agent of VM {vm_id} took no connection") from None
 
     def egress(self, vm_id: str) -> socket.socket:
-        """The non-blocking listening socket at which this VM's streams to the gateway arrive, and no other VM's."""
+        """Return the non-blocking listening socket at which only this VM's streams to the gateway arrive."""
         listener = self._socket("egress", vm_id)[1]
         listener.setblocking(False)
         return listener
 
     def console(self, vm_id: str) -> str:
-        """The start of what the runtime and the guest's kernel printed. It is the guest's text: escape it."""
+        """Return the start of what the runtime and the guest's kernel printed. It is untrusted, so escape it."""
         return str(self._call("console", vm_id=vm_id))
 
     def has_template(self, shape: Shape) -> bool:
@@ -101,7 +101,7 @@ class Launcher:
         self._call("save_template", SLOW, vm_id=vm_id)
 
     def drop_template(self, shape: Shape) -> None:
-        """For a template whose clones start but never answer."""
+        """Delete the shape's template. Use this when its clones start but never answer."""
         self._call("drop_template", shape=asdict(shape))
 
     def save(self, vm_id: str, snapshot_id: str, keep_running: bool = False) -> int:
@@ -112,14 +112,14 @@ class Launcher:
         return int(self._call("save", SLOW, vm_id=vm_id, snapshot_id=snapshot_id, keep_running=keep_running))
 
     def restore(self, vm_id: str, snapshot_id: str, deadline: float) -> Machine:
-        """One more clone of a snapshot. `Conflict` says why if this host can no longer restore it."""
+        """Start a VM from a snapshot. `Conflict` says why if this host can no longer restore it."""
         return Machine.from_json(self._call("restore", SLOW, vm_id=vm_id, snapshot_id=snapshot_id, deadline=deadline))
 
     def snapshots(self) -> list[Snapshot]:
         return [Snapshot.from_json(fields) for fields in self._call("snapshots")]
 
     def drop_snapshot(self, snapshot_id: str) -> None:
-        """Its clones run on. An unknown id is not an error."""
+        """Delete a snapshot. VMs that were restored from it run on, and an unknown id is not an error."""
         self._call("drop_snapshot", SLOW, snapshot_id=snapshot_id)
 
     def install_image(self, path: Path) -> str:
@@ -132,7 +132,7 @@ class Launcher:
         self._call("remove_image", SLOW, digest=digest)
 
     def images(self) -> list[str]:
-        """The digests of the installed images."""
+        """Return the digests of the installed images."""
         return list(self._call("images"))
 
     def _call(self, call: str, timeout: float = QUICK, **arguments: Any) -> Any:

@@ -13,7 +13,7 @@ FICLONE = 0x40049409
 
 
 def clone(source: int, target: Path, size: int) -> None:
-    """A new file with the first `size` bytes of `source`, sharing blocks where it can, and keeping holes."""
+    """Copy the first `size` bytes of `source` to a new file, sharing blocks where possible and keeping holes."""
     with open(target, "xb", buffering=0) as copy:
         try:
             fcntl.ioctl(copy, FICLONE, source)
@@ -26,7 +26,7 @@ def clone(source: int, target: Path, size: int) -> None:
 
 
 def compact(source: int, target: Path, size: int) -> None:
-    """Like `clone`, but runs of zeros become holes too."""
+    """Copy a file as `clone` does, but turn runs of zeros into holes too."""
     with open(target, "xb") as copy:
         for offset, block in _blocks(source, size):
             copy.seek(offset)
@@ -57,7 +57,7 @@ def _extents(source: int, size: int) -> Iterator[tuple[int, int]]:
 
 
 def _blocks(source: int, size: int) -> Iterator[tuple[int, bytes]]:
-    """The aligned blocks that are not all zeros."""
+    """Yield the aligned blocks that are not all zeros."""
     done = 0
     for start, end in _extents(source, size):
         for offset in range(max(done, start - start % BLOCK), end, BLOCK):

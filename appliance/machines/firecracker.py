@@ -23,7 +23,7 @@ PROGRAMS = ("firecracker", "jailer")
 DRIVES = {"system": SYSTEM, "image": IMAGE, "scratch": SCRATCH}
 API = "api"
 NEW_STATE, NEW_MEMORY = "state.new", "memory.new"
-PATIENCE, SAVE_PATIENCE = 60.0, 600.0
+TIMEOUT, SAVE_TIMEOUT = 60.0, 600.0
 VERSION = r"\d+\.\d+[\w.+-]{0,60}"
 
 # What a VM may use beyond its shape: Firecracker itself, page tables, and the host's cache of its drives.
@@ -60,7 +60,7 @@ class Firecracker:
 
     @cached_property
     def snapshot_format(self) -> bytes:
-        """The version of the snapshots that it writes, which even a patch release can change."""
+        """Return the version of the snapshots that it writes, which even a patch release can change."""
         return run_program(self._program, "--snapshot-version").partition(b"\n")[0]
 
     def jail(self, folder: Path) -> Path:
@@ -130,10 +130,10 @@ class Firecracker:
         starter = Process.spawn(command, cell.folder, cell.console)
         cell.processes.append(starter)
         # The jailer exits once it has forked Firecracker into its new PID namespace.
-        if not starter.wait(PATIENCE):
+        if not starter.wait(TIMEOUT):
             raise Unavailable("the jailer did not finish")
         cell.processes = [process for pid in cgroups.members(cell.id) if (process := Process.find(pid))]
-        give_up, pause = time.monotonic() + PATIENCE, 0.0002
+        give_up, pause = time.monotonic() + TIMEOUT, 0.0002
         while cell.processes and time.monotonic() < give_up and not cell.processes[0].wait(0):
             try:
                 cell.connect(API).close()
@@ -153,7 +153,7 @@ def _version(program: Path) -> str:
 def _call(cell: Cell, method: str, path: str, **body: Any) -> str:
     connection = http.client.HTTPConnection("firecracker")
     connection.sock = cell.connect(API)
-    connection.sock.settimeout(SAVE_PATIENCE if path in ("/snapshot/create", "/vm") else PATIENCE)
+    connection.sock.settimeout(SAVE_TIMEOUT if path in ("/snapshot/create", "/vm") else TIMEOUT)
     try:
         connection.request(
             method, path, json.dumps(body).encode() if body else None, {"Content-Type": "application/json"}

@@ -221,7 +221,7 @@ def clear_all(layout: Layout) -> None:
 
 
 def _for_all(end: Callable[[str], None], vm_ids: list[str]) -> None:
-    """One VM that will not go must not keep the others running."""
+    """Call `end` for each VM even if one fails, so that it does not keep the others running."""
     failures = []
     for vm_id in vm_ids:
         try:
@@ -233,7 +233,7 @@ def _for_all(end: Callable[[str], None], vm_ids: list[str]) -> None:
 
 
 def _usable_uids() -> range:
-    """Only root can give each VM a user of its own, and not in a container that has few ids. Such run only QEMU."""
+    """Return the user ids for VMs. Without root, or in a container with few ids, only QEMU can run."""
     if os.geteuid():
         return range(os.geteuid(), os.geteuid() + 1)
     mapped = [[int(number) for number in line.split()] for line in Path("/proc/self/uid_map").read_text().splitlines()]

@@ -66,7 +66,7 @@ def firecracker_folder() -> Path | None:
 
 
 def memory_mib() -> tuple[int, int]:
-    """The total, and how much of it is available."""
+    """Return the host's total memory, and how much of it is available."""
     fields = dict(re.findall(r"^(MemTotal|MemAvailable): +(\d+)", Path("/proc/meminfo").read_text(), re.MULTILINE))
     return int(fields["MemTotal"]) // 1024, int(fields["MemAvailable"]) // 1024
 

@@ -53,7 +53,7 @@ class Images:
         self.path(digest).unlink(missing_ok=True)
 
     def guest(self) -> Path:
-        """The folder of the current BOOT_FILES. Its name changes when any of them does."""
+        """Return the folder of the current BOOT_FILES. Its name changes when any of them does."""
         try:
             return self.folder / os.readlink(self.folder / "guest")
         except FileNotFoundError:
@@ -86,7 +86,7 @@ class Images:
 
 
 def _adopt(source: Path, target: Path) -> None:
-    """A hard link where the file is ours and read-only already, else a copy."""
+    """Hard-link the file if it is ours and read-only already, and otherwise copy it."""
     status = source.stat()
     if status.st_uid == os.geteuid() and stat.S_IMODE(status.st_mode) == 0o444:
         with contextlib.suppress(OSError):

@@ -40,7 +40,7 @@ def check_seconds(value: object) -> float:
 
 @dataclass(frozen=True)
 class Shape:
-    """All that a VM is made of. VMs of one shape start from one template."""
+    """The image and the sizes of a VM. VMs of one shape start from one template."""
 
     image: str
     vcpus: int = 1

@@ -28,7 +28,7 @@ class Process:
     def spawn(
         cls, command: Sequence[str], folder: Path, output: int, inherit: Sequence[int] = (), stdin: int | None = None
     ) -> "Process":
-        """In a session of its own and with an empty environment, so that it outlives us and learns nothing of ours."""
+        """Start a process in its own session with an empty environment, so that it outlives and cannot read ours."""
         child = subprocess.Popen(
             command,
             cwd=folder,
@@ -48,7 +48,7 @@ class Process:
 
     @classmethod
     def find(cls, pid: int, started: int | None = None) -> "Process | None":
-        """The living process with this pid, if it is the one that started then."""
+        """Return the living process with this pid, if it is the one that started then."""
         try:
             process = cls(pid)
         except OSError:
@@ -63,7 +63,7 @@ class Process:
             signal.pidfd_send_signal(self._descriptor, number)
 
     def wait(self, timeout: float) -> bool:
-        """Whether it has ended. A child of ours is reaped."""
+        """Wait for the process, and return whether it has ended. A child of ours is reaped."""
         poller = select.poll()
         poller.register(self, select.POLLIN)
         if not poller.poll(timeout * 1000):

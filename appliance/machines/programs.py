@@ -17,7 +17,7 @@ def find_program(name: str, package: str) -> str:
 
 
 def run_program(*command: str | Path) -> bytes:
-    """What the program wrote to stdout."""
+    """Run a program, and return what it wrote to stdout."""
     name = Path(command[0]).name
     try:
         done = subprocess.run(command, stdin=subprocess.DEVNULL, capture_output=True, check=False)

@@ -31,7 +31,7 @@ from appliance.machines.qmp import Monitor
 from appliance.machines.runtime import KERNEL_ARGUMENTS, DiskRate
 
 MONITOR = "monitor"
-PATIENCE = 120.0
+TIMEOUT = 120.0
 RELAY = str(Path(__file__).with_name("relay.py"))
 
 # QEMU emulates AVX and the "fast" string instructions so slowly that programs do better when they find neither.
@@ -46,7 +46,7 @@ def find_qemu() -> str:
 
 
 def clock_arguments() -> str:
-    """A busy host spoils the guest's calibration of its clock, and the boot hangs. So it is told the host's rate."""
+    """Tell the guest the host's clock rate, since a busy host spoils its calibration and the boot hangs."""
     # Unlike "cpu MHz", this figure is twice the rate of the time-stamp counter, whatever the cores' speed is just now.
     found = re.search(r"^bogomips\s*: ([\d.]+)", Path("/proc/cpuinfo").read_text(), re.MULTILINE)
     return f"tsc_early_khz={round(float(found[1]) / 2) * 1000} tsc=reliable no_timer_check" if found else ""
@@ -98,7 +98,7 @@ class Qemu:
             monitor.call("cont")
 
     def save(self, cell: Cell, shape: Shape, target: Path, template: bool) -> None:
-        """A template's memory is a file of its own. Any other VM's is in STATE, less its empty pages."""
+        """Save the VM. A template's memory gets its own file; any other's goes in STATE, less its empty pages."""
         room = (shape.memory_mib * 2 + 64) << 20
         with self._monitor(cell) as monitor, open(target / STATE, "xb") as state:
             monitor.call("stop")
@@ -115,7 +115,7 @@ class Qemu:
     def resume(self, cell: Cell) -> None:
         with self._monitor(cell) as monitor:
             monitor.call("migrate_cancel")
-            give_up = time.monotonic() + PATIENCE
+            give_up = time.monotonic() + TIMEOUT
             # QEMU announces the end of a migration a moment before it will take `cont`.
             while time.monotonic() < give_up and (
                 monitor.call("query-status")["status"] == "finish-migrate"
@@ -125,7 +125,7 @@ class Qemu:
             monitor.call("cont")
 
     def _monitor(self, cell: Cell) -> Monitor:
-        return Monitor(cell.connect(MONITOR, cell.folder), PATIENCE)
+        return Monitor(cell.connect(MONITOR, cell.folder), TIMEOUT)
 
     @contextlib.contextmanager
     def _launch(self, cell: Cell, shape: Shape, memory: str, source: list[str]) -> Iterator[Monitor]:

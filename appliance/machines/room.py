@@ -15,7 +15,7 @@ LARGEST_STATE = 16 * MIB
 
 
 def to_save(shape: Shape) -> int:
-    """The most bytes that a VM's memory and state take on disk while it is saved. Its scratch disk comes on top.
+    """Return the most bytes that saving a VM's memory and state takes on disk, without its scratch disk.
 
     The runtime writes them into the VM's jail, and the launcher copies them out, so for a moment they exist twice.
     """

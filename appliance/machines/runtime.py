@@ -14,7 +14,7 @@ KERNEL_ARGUMENTS = "quiet loglevel=3 panic=-1 pci=off nomodeset cryptomgr.notest
 
 @dataclass(frozen=True)
 class DiskRate:
-    """What each drive of a VM may read and write in a second. Zero means no limit."""
+    """The limits on what each drive of a VM may read and write in a second. Zero means no limit."""
 
     bytes: int
     operations: int
@@ -42,10 +42,10 @@ class Runtime(Protocol):
     processor: str  # What the guest has learnt of the CPU. A snapshot is good only where this is the same.
 
     def jail(self, folder: Path) -> Path:
-        """Where, below a VM's folder, its files must lie."""
+        """Return where, below a VM's folder, its files must lie."""
 
     def version_running(self, cell: Cell) -> str:
-        """The version that runs a VM whose record does not say, which may be one from before an upgrade."""
+        """Find the version that runs a VM whose record does not say. It may be from before an upgrade."""
 
     def boot(self, cell: Cell, shape: Shape, template: bool) -> None:
         """Starts from KERNEL, INITRAMFS and the drives. With `template`, so that it can be saved as one."""

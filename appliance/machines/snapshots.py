@@ -52,7 +52,7 @@ class Snapshots:
             shutil.rmtree(partial, ignore_errors=True)
 
     def template_name(self, shape: Shape, guest: str) -> str:
-        """It covers all that a template depends on, so that a stale one is simply never found."""
+        """Name a template after all that it depends on, so that a stale one is never found."""
         runtime = self._runtime
         inputs = [FORMAT, asdict(shape), guest, runtime.name, runtime.version, runtime.processor, os.uname().release]
         return TEMPLATE + hashlib.sha256(json.dumps(inputs).encode()).hexdigest()[:20]
@@ -68,7 +68,7 @@ class Snapshots:
             raise Conflict(f"the snapshot {name} is damaged: its manifest cannot be read") from None
 
     def usable(self, name: str, runtime: Runtime | None = None) -> Saved:
-        """The snapshot, or `Conflict` saying why `runtime`, or else the current one, cannot restore it."""
+        """Return the snapshot, or raise `Conflict` if `runtime` (by default the current one) cannot restore it."""
         saved, runtime = self.read(name), runtime or self._runtime
         if saved.runtime != runtime.name or not same_series(saved.version, runtime.version):
             remedy = "; name the folder of that version in FUMEHOOD_OLD_FIRECRACKER, and restart the launcher"
@@ -96,7 +96,7 @@ class Snapshots:
         return [Snapshot(one.folder.name, one.shape, one.size, one.created) for one in self._of_sandboxes()]
 
     def versions(self) -> set[str]:
-        """The versions of this runtime that made the paused sandboxes' snapshots."""
+        """Return the versions of this runtime that made the paused sandboxes' snapshots."""
         return {one.version for one in self._of_sandboxes() if one.runtime == self._runtime.name}
 
     def _of_sandboxes(self) -> list[Saved]:
@@ -108,7 +108,7 @@ class Snapshots:
 
     @contextlib.contextmanager
     def draft(self) -> Iterator[Path]:
-        """A folder to fill and `commit`. It is removed otherwise, here or at the launcher's next start."""
+        """Yield a folder to fill and `commit`. Otherwise it is removed, here or at the launcher's next start."""
         with tempfile.TemporaryDirectory(dir=self.folder, prefix=".") as holder:
             (Path(holder) / "draft").mkdir(mode=0o700)
             yield Path(holder) / "draft"

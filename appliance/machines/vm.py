@@ -86,7 +86,7 @@ class Vm:
             os.link(self.cell.folder / name, draft / name)
 
     def scratch_bytes(self) -> int:
-        """What its scratch disk takes on the host's disk."""
+        """Return what its scratch disk takes on the host's disk."""
         with self.cell.reading(SCRATCH) as scratch:
             return min(os.fstat(scratch).st_blocks * 512, (self.machine.shape.disk_mib + SPOOL_MIB) << 20)
 
@@ -126,7 +126,7 @@ class Vm:
 
     @classmethod
     def rediscover(cls, runtime: Runtime, folder: Path) -> "Vm | None":
-        """The VM that an earlier launcher left in `folder`, running or not. What is beyond use is cleared away."""
+        """Return the VM that an earlier launcher left in `folder`, running or not. An unusable one is removed."""
         try:
             record = json.loads((folder / RECORD).read_bytes())
             vm = cls(runtime, folder, record["uid"], Machine.from_json(record["machine"]))
@@ -166,12 +166,12 @@ class Vm:
         self._watch()
 
     def _keep_drives(self) -> None:
-        """A snapshot takes its drives from here, since the VM could swap the links in its jail."""
+        """Link the drives outside the jail for snapshots, since the VM could swap the links inside it."""
         for name in (SYSTEM, IMAGE):
             os.link(self.cell.jail / name, self.cell.folder / name)
 
     def _record(self) -> None:
-        """Not synced: a VM does not outlast a power cut, and a folder without a readable record is cleared away."""
+        """Write the VM's record without syncing: no VM outlasts a power cut, and an unreadable record is removed."""
         record = {
             "machine": asdict(self.machine),
             "uid": self.cell.uid,
@@ -214,7 +214,7 @@ def clear_away(folder: Path) -> None:
 
 
 def _format_scratch(path: Path, size_mib: int) -> None:
-    """A sparse ext4 file system that takes milliseconds to make, and to copy: no journal, no tables written."""
+    """Make a sparse ext4 file system with no journal and no tables written, which is quick to make and to copy."""
     with open(path, "xb") as file:
         file.truncate(size_mib << 20)
     # Every feature is named, so that the host's defaults cannot pick one that the guest's kernel lacks.

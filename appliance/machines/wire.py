@@ -14,7 +14,7 @@ def send(connection: socket.socket, message: dict[str, Any], descriptor: int | N
 
 
 def receive(connection: socket.socket, limit: int) -> tuple[dict[str, Any], int | None]:
-    """The message, and its descriptor, which the caller must close. Raises ValueError if it is no message."""
+    """Receive a message and its descriptor, which the caller must close. Raise ValueError if it is malformed."""
     line, descriptors = bytearray(), list[int]()
     try:
         while not line.endswith(b"\n"):

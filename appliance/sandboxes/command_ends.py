@@ -19,7 +19,7 @@ log = logging.getLogger(__name__)
 
 # A command is recorded before its guest hears of it, so for this long a guest may rightly not know one.
 STARTING = timedelta(minutes=2)
-PATIENCE = 5
+GUEST_TIMEOUT = 5
 
 
 def record_exit(sandbox: Sandbox, command_id: str, exit: Exit) -> None:
@@ -35,7 +35,7 @@ def record_exits(sandbox: Sandbox, commands: Iterable[Command]) -> None:
 
 
 def record(sandbox: Sandbox, command_id: str, **detail: Any) -> None:
-    """The event is in the name of whoever started the command. Nothing happens if it has been recorded."""
+    """Record a command's end in the name of whoever started it, unless it has been recorded already."""
     row = OpenCommand.objects.filter(sandbox=sandbox, id=command_id)
     if not (command := row.first()):
         return
@@ -55,7 +55,7 @@ def sweep() -> None:
         elif sandbox.state == State.RUNNING:
             due = set(rows.filter(created_at__lt=timezone.now() - STARTING).values_list("id", flat=True))
             try:
-                commands = host.guest(sandbox.vm_id, PATIENCE).commands()
+                commands = host.guest(sandbox.vm_id, GUEST_TIMEOUT).commands()
             except Problem as error:
                 log.info("%s will be asked for its commands again: %s", sandbox, error)
                 continue

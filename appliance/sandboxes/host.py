@@ -22,17 +22,17 @@ def launcher() -> Launcher:
     return Launcher(settings.LAYOUT.launcher_socket)
 
 
-def guest(vm_id: str, patience: float = 30.0) -> Guest:
-    return Guest(lambda: launcher().agent(vm_id), patience)
+def guest(vm_id: str, timeout: float = 30.0) -> Guest:
+    return Guest(lambda: launcher().agent(vm_id), timeout)
 
 
 def memory_budget_mib() -> int:
-    """The memory that all VMs together may be promised."""
+    """Return the memory that all VMs together may be promised."""
     return host_settings.MEMORY_MIB
 
 
 def limits() -> dict[str, int]:
-    """The host's limits, which hold where a role has none of its own or a higher one."""
+    """Return the host's limits, which hold where a role has none of its own or a higher one."""
     return {
         "vcpus": min(os.cpu_count() or 1, 32),
         "memory_mib": memory_budget_mib() - VM_OVERHEAD_MIB,
@@ -50,7 +50,7 @@ class InForce(NamedTuple):
 
 
 def in_force(role: Role) -> InForce:
-    """The limits that bind `role` on this host, and what its requests get for each field that they leave out."""
+    """Return the limits that bind `role` on this host, and the defaults for fields that its requests leave out."""
     of_host = limits()
     most = {name: bounds.limit(role, name, of_host) or 0 for name in (*of_host, *role.limits)}
     names = {name: role.defaults.get(name, value) for name, value in bounds.DEFAULT_NAMES.items()}
@@ -59,12 +59,12 @@ def in_force(role: Role) -> InForce:
 
 
 def starting_limit() -> int:
-    """How many VMs start at once. More would only share the same processors."""
+    """Return how many VMs may start at once. More would only share the same processors."""
     return host_settings.MAX_STARTING or 1
 
 
 def lack_of_room(needed: int = 0) -> str:
-    """Why the data disk cannot take `needed` more bytes, or nothing. The reserve is for the audit trail."""
+    """Say why the data disk cannot take `needed` more bytes, or nothing. The reserve is for the audit trail."""
     free, reserve = shutil.disk_usage(settings.LAYOUT.root).free, host_settings.RESERVE_MIB
     if free - needed >= reserve * MIB:
         return ""

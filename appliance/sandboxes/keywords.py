@@ -9,7 +9,7 @@ PREVIEW = 300
 
 
 def entry(sandbox: Any) -> dict[str, Any]:
-    """The fields of the sandbox's `Listing`. A migration calls this too, with its own model."""
+    """Return the fields of the sandbox's `Listing`. A migration calls this too, with its own model."""
     labels = " ".join(f"{key}={value}" for key, value in sandbox.labels.items())
     command = " ".join(sandbox.command)
     parts = (sandbox.owner_name, sandbox.profile, sandbox.image, labels[:SEARCHED], command[:SEARCHED])

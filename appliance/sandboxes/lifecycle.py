@@ -43,19 +43,19 @@ def create(caller: Caller, request: Mapping[str, Any]) -> Sandbox:
     sandbox.on_timeout = request.get("on_timeout", "destroy")
     with write_lock(savepoint=True):
         specs.confirm(caller, sandbox, checked_at)
-        _require_place(caller)
+        _require_capacity(caller)
         sandbox.save()
         _announce(caller, [sandbox])
     return sandbox
 
 
 def settled(caller: Caller, id: str, seconds: float = queries.LONGEST_WAIT) -> Sandbox:
-    """The sandbox once it is running, paused or final, or as it is after `seconds`. `error` says what went wrong."""
+    """Wait up to `seconds` for the sandbox to be running, paused or final. Its `error` says what went wrong."""
     return queries.wait_until(caller, Kind.SANDBOX, id, lambda one: one.state in (State.RUNNING, State.PAUSED), seconds)
 
 
 def own(caller: Caller, id: str, *states: str) -> Sandbox:
-    """The caller's own sandbox, in one of `states`. Whoever works in it has its secrets, so no role opens another's."""
+    """Return the caller's own sandbox if it is in one of `states`. It holds secrets, so no role opens another's."""
     sandbox = queries.get(caller, Kind.SANDBOX, id)
     if not queries.owns(caller, sandbox):
         raise Forbidden(f'sandbox {id} belongs to "{sandbox.owner_name}", and only its owner can work with it')
@@ -116,7 +116,7 @@ def pause(caller: Caller, id: str) -> Sandbox:
 
 
 def _begin_pause(sandbox: Sandbox) -> None:
-    """Until the snapshot's size is known, its memory stands in for it."""
+    """Move the sandbox to `pausing`. Until the snapshot's size is known, its memory's size counts instead."""
     transitions.move(sandbox, state=State.PAUSING, snapshot_id=new_id(), snapshot_mib=sandbox.memory_mib, error="")
 
 
@@ -134,7 +134,7 @@ def end(caller: Caller, kind: str, id: str, why: str = "") -> Sandbox:
 
 
 def paused_mib(beside: Sandbox) -> int:
-    """The disk that its owner's other paused sandboxes take."""
+    """Return the disk space that the owner's other paused sandboxes take."""
     rows = Sandbox.objects.filter(state__in=UNFINISHED, owner=beside.owner_id).exclude(pk=beside.pk)
     return rows.aggregate(size=Sum("snapshot_mib"))["size"] or 0
 
@@ -147,7 +147,7 @@ def resume(caller: Caller, id: str, timeout: int | None = None) -> Sandbox:
     with write_lock(savepoint=True):
         sandbox = own(caller, id, State.PAUSED)
         specs.confirm(caller, sandbox, checked_at)
-        _require_place(caller)
+        _require_capacity(caller)
         caller.record("sandbox.resuming", **sandbox.event_fields, timeout=timeout)
         afresh = {"attempts": 0, "interruptions": 0, "error": ""}
         transitions.move(sandbox, state=State.QUEUED, timeout=timeout, token_id=caller.token_id, **afresh)
@@ -169,7 +169,7 @@ def fork(caller: Caller, id: str, count: int = 1, timeout: int | None = None) ->
         while batch := copies[made : made + at_once]:
             with write_lock(savepoint=True):
                 specs.confirm(caller, batch[0], checked_at)
-                _require_place(caller, count - made)
+                _require_capacity(caller, count - made)
                 _name_source(batch, transitions.current(id), copies[0].snapshot_id)
                 if not made:
                     caller.record("sandbox.forked", **parent.event_fields, copies=[copy.id for copy in copies])
@@ -211,7 +211,7 @@ def _recheck(caller: Caller, sandbox: Sandbox, timeout: int | None) -> int:
     return timeout
 
 
-def _require_place(caller: Caller, count: int = 1) -> None:
+def _require_capacity(caller: Caller, count: int = 1) -> None:
     """Sandboxes hold their places for long, so one beyond the role's concurrency is refused rather than queued."""
     host.require_open()
     held = queries.own_rows(caller, Kind.SANDBOX, State.QUEUED, *ACTIVE).count()

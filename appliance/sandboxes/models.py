@@ -15,8 +15,8 @@ from appliance.machines.client import Shape
 from appliance.sandboxes import keywords
 from appliance.sandboxes.states import FINAL, PHASES, Kind, State
 
+COMMAND_ID = "task"  # The id under which the guest agent runs a task's command.
 # The fields of a sandbox that may each hold 1 MiB. Whatever reads many rows, or holds the write lock, defers them.
-COMMAND_ID = "task"
 BULKY = ("command", "env", "labels", "narrowing", "image_config", "artifact_globs", "artifacts")
 
 
@@ -168,12 +168,12 @@ class Sandbox(models.Model):
 
     @property
     def running_since(self) -> datetime | None:
-        """When it last began to run. Its timeout counts from then."""
+        """Return when it last began to run. Its timeout counts from then."""
         return self.resumed_at or self.started_at
 
     @property
     def timings(self) -> dict[str, float | None]:
-        """The seconds spent queued, starting, running and paused, leaving out the state that it is in now."""
+        """Return the seconds spent queued, starting, running and paused, leaving out the current state."""
         seconds = self.phase_seconds
         if self.state_since is None:  # A row of release 0.1.0 has only these times.
             times = (self.created_at, self.claimed_at, self.started_at, self.ended_at)
@@ -186,13 +186,13 @@ class Sandbox(models.Model):
 
     @property
     def running_seconds(self) -> float:
-        """How long it has run until now, without its pauses."""
+        """Return how long it has run until now, without its pauses."""
         since = (self.state_since or self.started_at) if PHASES.get(self.state) == "running" else None
         return (self.timings["running"] or 0) + (max((timezone.now() - since).total_seconds(), 0) if since else 0)
 
     @property
     def command_preview(self) -> list[str]:
-        """The command's beginning. A list that selects `listing` along with its rows can defer `command`."""
+        """Return the command's beginning. A list that selects `listing` with its rows can defer `command`."""
         return self.listing.command if hasattr(self, "listing") else keywords.shortened(self.command, keywords.PREVIEW)
 
     @property
@@ -205,7 +205,7 @@ class Sandbox(models.Model):
 
     @property
     def topic(self) -> str:
-        """The topic of the notifications that are sent when its state or its output changes."""
+        """Return the topic of the notifications that are sent when its state or its output changes."""
         return f"sandbox:{self.id}"
 
     @property
@@ -213,7 +213,7 @@ class Sandbox(models.Model):
         return {"sandbox": self.id, "task": self.id if self.is_task else "", "profile": self.profile}
 
     def placeholder(self, secret: str) -> str:
-        """What the guest holds in place of a secret. A fork keeps its parent's, which its processes remember."""
+        """Return what the guest holds in place of a secret. A fork keeps its parent's, as its processes do."""
         digest = hmac.new(self.placeholder_seed.encode(), secret.encode(), "sha256")
         return f"fumehood-placeholder-{digest.hexdigest()[:32]}"
 

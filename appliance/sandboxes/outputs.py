@@ -27,7 +27,7 @@ def size_of(task: Sandbox, stream: str) -> int:
 
 
 def open_stream(task: Sandbox, stream: str) -> BinaryIO:
-    """What the command has written so far."""
+    """Open what the command has written so far."""
     _require_kept(task)
     try:
         return open(task.folder / stream, "rb")

@@ -35,7 +35,7 @@ LABELS = schemas.array(
 
 
 def visible(caller: Caller, kind: str | None = None) -> QuerySet[Sandbox]:
-    """The one place that decides who sees which work."""
+    """Return the work that the caller may see. This is the one place that decides it."""
     found = Sandbox.objects.filter(kind=kind) if kind else Sandbox.objects.all()
     return found if caller.can(*SEES_ALL) else found.filter(owner=caller.account.pk or 0)
 
@@ -50,7 +50,7 @@ def search(
     text: str = "",
     labels: Sequence[str] = (),
 ) -> QuerySet[Sandbox]:
-    """The visible work that passes every filter. `TEXT` and `LABELS` say what those two match."""
+    """Return the visible work that passes every filter. `TEXT` and `LABELS` say what those two match."""
     schemas.validate({"q": text, "label": list(labels)}, schemas.record({"q": TEXT, "label": LABELS}))
     filters = {"state": state, "owner_name": owner, "profile": profile}
     found = visible(caller, kind).filter(**{name: value for name, value in filters.items() if value})
@@ -66,7 +66,7 @@ def get(caller: Caller, kind: str | None, id: str) -> Sandbox:
 
 
 def get_to_end(caller: Caller, kind: str, id: str) -> Sandbox:
-    """The work, if the caller may end it. `work.contain` alone reaches anyone's, but learns nothing of its request."""
+    """Find work that the caller may end. `work.contain` alone reaches anyone's, but sees nothing of its request."""
     sandbox = _one(Sandbox.objects.filter(kind=kind) if caller.can("work.contain") else visible(caller, kind), kind, id)
     if not owns(caller, sandbox):
         caller.require("work.contain")
@@ -91,7 +91,7 @@ def own_rows(caller: Caller, kind: str, *states: str) -> QuerySet[Sandbox]:
 
 
 def why_not(owner: Account | None, sandbox: Sandbox) -> str:
-    """Why its owner (None if deleted) may no longer have this work, or nothing."""
+    """Say why the owner (None if deleted) may no longer have this work, or nothing if they may."""
     why = bounds.why_not(owner, sandbox.profile, sandbox.secrets, sandbox.image)
     if owner and not why and PERMISSIONS[sandbox.kind] not in owner.role.permissions:
         return f'role "{owner.role.name}" lacks the permission {PERMISSIONS[sandbox.kind]}'
@@ -99,7 +99,7 @@ def why_not(owner: Account | None, sandbox: Sandbox) -> str:
 
 
 def watch(caller: Caller, kind: str, id: str, seconds: float) -> Iterator[Sandbox]:
-    """The sandbox now, and again each time that it or its output may have changed, for `seconds`."""
+    """Yield the sandbox now, and again each time that it or its output may have changed, for `seconds`."""
     deadline = time.monotonic() + seconds
     with notifications.watching(f"sandbox:{id}", "generation") as wait:
         while True:
@@ -112,7 +112,7 @@ def watch(caller: Caller, kind: str, id: str, seconds: float) -> Iterator[Sandbo
 
 
 def wait_until(caller: Caller, kind: str, id: str, reached: Callable[[Sandbox], bool], seconds: float) -> Sandbox:
-    """The sandbox once it is final or `reached` holds, or as it is after `seconds`."""
+    """Return the sandbox once it is final or `reached` holds, or as it is after `seconds`."""
     for sandbox in watch(caller, kind, id, seconds):
         if sandbox.is_final or reached(sandbox):
             break
@@ -120,7 +120,7 @@ def wait_until(caller: Caller, kind: str, id: str, reached: Callable[[Sandbox], 
 
 
 def uses(kind: str, name: str) -> Iterator[str]:
-    """The unfinished work that uses a profile, a secret or an image."""
+    """Return the unfinished work that uses a profile, a secret or an image."""
     lookup = {"profile": Q(profile=name), "image": Q(image=name), "secret": Q(secrets__icontains=f'"{name}"')}
     if kind not in lookup:
         return

@@ -67,7 +67,7 @@ SANDBOX = schemas.record({**COMMON, "network": NETWORK, "on_timeout": {"enum": [
 
 
 def build(caller: Caller, kind: Kind, request: Mapping[str, Any]) -> Sandbox:
-    """The unsaved row for a request that its schema has passed. Raises unless the role allows all of it."""
+    """Build the unsaved row for a request that has passed its schema. Raise unless the role allows all of it."""
     if request.get("image", "").startswith("sha256:"):
         request = {**request, "image": _name_of(caller, request["image"])}
     asked = bounds.resolve(caller, request, host.limits())
@@ -127,7 +127,7 @@ def _name_of(caller: Caller, digest: str) -> str:
 
 
 def summary(sandbox: Sandbox) -> dict[str, Any]:
-    """What the audit trail keeps of a request. Values of variables may be credentials, so only their names."""
+    """Describe a request for the audit trail. Variables are only named, since their values may be credentials."""
     sizes = {name: getattr(sandbox, name) for name in ("timeout", *BOUNDS)}
     return {
         "image": sandbox.image,

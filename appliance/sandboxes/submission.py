@@ -45,14 +45,14 @@ def submit(caller: Caller, request: Mapping[str, Any], idempotency_key: str = ""
     host.require_open()
     detail = {"command": keywords.shortened(task.command), "root": task.root, **specs.summary(task)}
     if not idempotency_key:  # A refusal need not wait for the lock. With a key, a twin may hold the last place.
-        _require_place_in_queue(caller, task)
+        _require_queue_capacity(caller, task)
 
     with write_lock(savepoint=True):
         if earlier := _earlier(caller, idempotency_key, request_hash):
             return earlier
         specs.confirm(caller, task, checked_at)
         host.require_open()
-        _require_place_in_queue(caller, task)
+        _require_queue_capacity(caller, task)
         task.save()
         _save_files(caller, task, files)
         caller.record("task.submitted", **task.event_fields, detail=detail | ({"stdin": True} if task.stdin else {}))
@@ -60,7 +60,7 @@ def submit(caller: Caller, request: Mapping[str, Any], idempotency_key: str = ""
     return task
 
 
-def _require_place_in_queue(caller: Caller, task: Sandbox) -> None:
+def _require_queue_capacity(caller: Caller, task: Sandbox) -> None:
     most, most_mib = bounds.limit(caller.role, "queued", host.limits()) or 0, host_settings.MAX_QUEUED_MIB
     held = queries.own_rows(caller, Kind.TASK, State.QUEUED).aggregate(tasks=Count("pk"), size=Sum("request_bytes"))
     if held["tasks"] >= most:

@@ -14,7 +14,7 @@ def destinations(sandbox: str) -> frozenset[tuple[str, int]]:
 
 
 def store(denied: Sequence[tuple[str, str, int]]) -> None:
-    """Each entry is a sandbox's id, a host and a port. Storing one twice does no harm."""
+    """Store denials, each a sandbox's id, a host and a port. Storing one twice does no harm."""
     rows = [DeniedDestination(sandbox=sandbox, host=host, port=port) for sandbox, host, port in denied]
     for at in range(0, len(rows), _BATCH):
         with write_lock(urgent=True):

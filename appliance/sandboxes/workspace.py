@@ -20,7 +20,7 @@ RECHECK_SECONDS = 0.5
 
 @guarded
 def enter(caller: Caller, id: str) -> "Workspace":
-    """The caller's own running sandbox. `Conflict` says what state it is in otherwise."""
+    """Open the caller's own running sandbox. If it is not running, `Conflict` says what state it is in."""
     return Workspace(caller, lifecycle.own(caller, id, State.RUNNING))
 
 
@@ -41,7 +41,7 @@ class Workspace:
         self._guest.__exit__()
 
     def recheck(self) -> None:
-        """For whatever goes on for long: raise if the caller may no longer be here, or the sandbox no longer runs."""
+        """Raise if the caller has lost access or the sandbox has stopped. Long operations call this often."""
         if time.monotonic() - self._checked >= RECHECK_SECONDS:
             if not self.caller.still_valid():
                 raise Unauthenticated("the token or its account is no longer valid")
@@ -91,7 +91,7 @@ class Workspace:
     def follow(
         self, command_id: str, stdout_offset: int = 0, stderr_offset: int = 0, *, until_exit: bool = False
     ) -> Iterator[Output]:
-        """A command's output up to its exit. While it is silent, an empty piece comes about once a second."""
+        """Yield a command's output up to its exit. While it is silent, yield an empty piece about each second."""
         failures = 0
         while True:
             try:

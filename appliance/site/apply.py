@@ -40,7 +40,7 @@ class Stale(Conflict):
 
 @dataclass(frozen=True)
 class Outcome:
-    """What a file does, or would do. Iterating over it gives the changes."""
+    """The changes that a site file makes, or would make. Iterating over it gives them."""
 
     changes: list[Change]  # One for everything in the file, false where it is so already.
     omitted: dict[str, list[str]]  # By section, what stays although the file leaves it out.
@@ -112,7 +112,7 @@ def _permission(section: str) -> str:
 
 
 def _omitted(caller: Caller, document: dict[str, Any]) -> dict[str, list[str]]:
-    """The entries of the site that the file leaves out, in the sections that the caller may see."""
+    """Return the entries of the site that the file leaves out, in the sections that the caller may see."""
     omitted = {}
     for name in _ORDER:
         if caller.can("config.view", _permission(name)):

@@ -15,7 +15,7 @@ _HEAD = "# Written by `fumehood export`. It has no secret values, passwords, tok
 
 
 def objects() -> dict[str, QuerySet[Any]]:
-    """What each section of named entries holds."""
+    """Return what each section of named entries holds."""
     return {
         "profiles": Profile.objects.all(),
         "secrets": Secret.objects.all(),

@@ -37,7 +37,7 @@ class Source:
         return type(problem)(faults=self.with_lines(problem.faults))
 
     def with_lines(self, faults: Iterable[Fault]) -> list[Fault]:
-        """The faults in the file's order, each at the line of its field, or else of the nearest field around it."""
+        """Sort the faults in the file's order, each at the line of its field or of the nearest one around it."""
         located = []
         for fault in faults:
             field = fault.field
@@ -48,7 +48,7 @@ class Source:
 
 
 def read(data: bytes, schema: schemas.Schema) -> Source:
-    """The file's content, shaped for `schema` but not yet validated by it."""
+    """Return the file's content, shaped for `schema` but not yet validated by it."""
     if len(data) > LARGEST:
         raise TooLarge(f"a site file is limited to {LARGEST >> 20} MiB")
     text = _decode(data)
@@ -98,7 +98,7 @@ def _survey(text: str) -> None:
 
 
 def _syntax_fault(error: yaml.MarkedYAMLError, lines: list[str]) -> Fault:
-    """Never quotes the file, in case a secret was pasted into it."""
+    """Describe a syntax error without quoting the file, in case a secret was pasted into it."""
     marks = [mark for mark in (error.problem_mark, error.context_mark) if mark]
     numbers = [min(mark.line, len(lines) - 1) for mark in marks] or [0]
     # The parser may notice only a line later that the indentation was off.

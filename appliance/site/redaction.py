@@ -37,7 +37,7 @@ def without_logins(text: str) -> str:
 
 
 def without_credentials(text: str) -> str:
-    """A site file, valid or not, without secrets' values, private keys, and the passwords in rules and mirrors."""
+    """Remove secrets' values, private keys, and passwords in rules and mirrors from a site file, valid or not."""
     spans, understood = [found.span() for found in _PRIVATE_KEY.finditer(text)], 0
     try:
         for path, value, start, end in _values(text):
@@ -75,7 +75,7 @@ def _is_credential(path: Path, value: str) -> bool:
 
 
 def _values(text: str) -> Iterator[tuple[Path, str, int, int]]:
-    """Each scalar that is no key, until a syntax error is raised: the keys that lead to it, its text, and its place."""
+    """Yield the keys, the text and the place of each scalar that is not a key, up to the first syntax error."""
     keys: list[str | None] = []  # For each open mapping, the key whose value is next, or None. A list has "".
     in_mapping: list[bool] = []
     offset = len(text) - len(text.lstrip("\ufeff"))

@@ -29,7 +29,7 @@ def dump(document: Any) -> str:
 
 
 def brief(entry: dict[str, Any]) -> dict[str, Any]:
-    """An object's entry without the fields that say only what leaving them out says."""
+    """Return an entry without the fields that have their default values."""
     return {
         field: value for field, value in entry.items() if value != _IMPLIED.get(field) and (value or field in _IMPLIED)
     }
@@ -58,7 +58,7 @@ def _entries(document: dict[str, Any]) -> int:
 
 
 def _without(document: dict[str, Any], other: dict[str, Any]) -> dict[str, Any]:
-    """The fields of `document`, and the entries of its lists, that `other` lacks."""
+    """Return the fields of `document`, and the entries of its lists, that `other` lacks."""
     left = {}
     for field, value in document.items():
         if isinstance(value, list) and value:

@@ -17,7 +17,7 @@ MAX_ARTIFACT_BYTES = 1 << 30
 
 
 def fetch(guest: Guest, task: Sandbox, fetched: list[dict[str, Any]], notes: list[str]) -> None:
-    """Both lists grow as it goes, so that they hold what was saved even if it raises."""
+    """Save the task's artifacts. Both lists grow as it goes, so they hold what was saved even if it raises."""
     seconds = host_settings.COLLECT_SECONDS
     host.launcher().set_time_left(task.vm_id, seconds)  # Bounds a guest that dribbles its files.
     try:
@@ -49,7 +49,7 @@ def fetch(guest: Guest, task: Sandbox, fetched: list[dict[str, Any]], notes: lis
 
 
 def _save(guest: Guest, entry: Entry, path: Path, room: int) -> int:
-    """A link is never made on this host. It is kept as the content of the file that it leads to, or as nothing."""
+    """Save one artifact. A link is never made on this host: its target's content is saved, or nothing."""
     with open(path, "wb") as file:
         if entry.kind == "file":
             with guest.get(entry.path, room) as download:

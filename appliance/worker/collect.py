@@ -24,7 +24,7 @@ def collect(task: Sandbox) -> None:
     spool, drained = Spool(task), task.exit_code is not None
     try:
         # Work that policy stopped is not given long to answer.
-        with host.guest(task.vm_id, patience=1 if state == State.STOPPED else 10) as guest:
+        with host.guest(task.vm_id, timeout=1 if state == State.STOPPED else 10) as guest:
             exit, drained = _kill_and_drain(guest, spool), True
             if state == State.TIMED_OUT and exit and exit.seconds < task.timeout and exit.code != KILLED:
                 # It had ended in time, while no worker was there to see it.

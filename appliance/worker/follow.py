@@ -30,7 +30,7 @@ def timeout_message(task: Sandbox) -> str:
 
 
 class Follower(threading.Thread):
-    """It only waits. Timeouts and cancels are the reconciler's business, since a guest may never answer."""
+    """A thread that waits for a task's exit. The reconciler does timeouts and cancels, as a guest may hang."""
 
     def __init__(self, task: Sandbox) -> None:
         super().__init__(name=f"follow-{task.id}", daemon=True)

@@ -19,7 +19,7 @@ _saving = threading.Lock()  # If the copy whose step is saving is destroyed, the
 
 
 def waiting() -> QuerySet[Sandbox]:
-    """The copies whose snapshot is yet to be taken."""
+    """Return the copies whose snapshot is yet to be taken."""
     return Sandbox.objects.exclude(source_vm="")
 
 

@@ -22,7 +22,7 @@ _held: dict[str, int] = {}  # The leases of the steps that run in this process, 
 
 
 def is_held(sandbox: Sandbox) -> bool:
-    """Whether a step is at work on the row."""
+    """Return whether a step is at work on the row."""
     holder = sandbox.lease.partition("-")[0]
     if not holder.isdecimal():
         return False

@@ -22,7 +22,7 @@ STARTING_SECONDS = 1800
 GRACE_SECONDS = 300  # The launcher ends a VM this long after its deadline, if no worker has.
 
 
-class Unfit(Problem):
+class BadInput(Problem):
     """The request itself cannot be carried out, so that another attempt is of no use."""
 
 
@@ -50,7 +50,7 @@ def provision(sandbox: Sandbox) -> None:
 
 
 def recover(sandbox: Sandbox) -> None:
-    """For a start that the worker lost."""
+    """Queue again a start that the worker lost, or give it up after too many interruptions."""
     if sandbox.interruptions + 1 < INTERRUPTIONS:
         _requeue(sandbox, attempts=sandbox.attempts - 1, interruptions=sandbox.interruptions + 1)
     else:
@@ -102,7 +102,7 @@ def _put_inputs(guest: Guest, task: Sandbox) -> None:
         except Unavailable:
             raise
         except Problem as error:
-            raise Unfit(f"its file {file.path[:200]!r} could not be put in place: {error}") from None
+            raise BadInput(f"its file {file.path[:200]!r} could not be put in place: {error}") from None
 
 
 def _run(sandbox: Sandbox, start_kind: str) -> None:

@@ -80,7 +80,7 @@ class Reconciler:
                 self.surveyed = now
             queue_is_empty = self.starter.admit(active, self.status.runtime) if self.status else False
             self._review()
-            self._tend_pool(active, queue_is_empty)
+            self._maintain_pool(active, queue_is_empty)
         finally:
             self._release_vms(active, copies)
 
@@ -89,7 +89,7 @@ class Reconciler:
         first_copies = {one.snapshot_id: one for one in sorted(copies, key=lambda one: -one.number)}
         for sandbox in (*first_copies.values(), *active):
             with isolated(sandbox):
-                if (step := self._advance(sandbox, now)) and steps.has_slow_place(sandbox, slow):
+                if (step := self._advance(sandbox, now)) and steps.has_slow_slot(sandbox, slow):
                     steps.dispatch(step, sandbox.id)
                     slow.append(sandbox)
 
@@ -164,7 +164,7 @@ class Reconciler:
         base = Image.objects.filter(name=bounds.DEFAULT_NAMES["image"]).first()
         self.default_shape = Shape(base.digest) if base else None
 
-    def _tend_pool(self, active: list[Sandbox], queue_is_empty: bool) -> None:
+    def _maintain_pool(self, active: list[Sandbox], queue_is_empty: bool) -> None:
         if self.status is None:
             return
         room = host.memory_budget_mib() - sum(sandbox.memory_mib + host.VM_OVERHEAD_MIB for sandbox in active)
@@ -185,7 +185,7 @@ class Reconciler:
 
 
 def _has_cpu_to_spare(active: list[Sandbox]) -> bool:
-    """On a small host, making a spare would slow down the very work that has just taken one."""
+    """Return whether a spare VM can be made now. On a small host that would slow work that has just begun."""
     if any(sandbox.state == State.STARTING for sandbox in active):
         return False
     ages = [abs((timezone.now() - one.running_since).total_seconds()) for one in active if one.running_since]

@@ -45,7 +45,7 @@ class Spool:
         self._sizes[index] += len(data)
 
     def close(self) -> None:
-        """Nothing is written after this, and what was written survives a power cut."""
+        """Stop writing, and sync what was written so that it survives a power cut."""
         with self._lock:
             self.closed = True
         written = [self.task.folder / stream for stream in STREAMS if size_of(self.task, stream)]

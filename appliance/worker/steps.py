@@ -39,8 +39,8 @@ def dispatch(step: Any, key: str, *arguments: Any) -> None:
         step(key, *arguments)
 
 
-def has_slow_place(sandbox: Sandbox, busy: Iterable[Sandbox]) -> bool:
-    """Whether a slow step may begin for `sandbox` beside those of `busy`, so that threads are left for other owners."""
+def has_slow_slot(sandbox: Sandbox, busy: Iterable[Sandbox]) -> bool:
+    """Return whether a slow step may begin beside those of `busy`, leaving threads for other owners."""
     owners = Counter(one.owner_name for one in busy)
     return owners.total() < MOST_SLOW_STEPS and owners[sandbox.owner_name] < MOST_SLOW_STEPS_EACH
 
@@ -51,7 +51,7 @@ def in_slow_steps() -> list[Sandbox]:
 
 
 def _slow(is_due: Callable[[Sandbox], bool]) -> Callable[[Sandbox], bool]:
-    return lambda sandbox: is_due(sandbox) and has_slow_place(sandbox, in_slow_steps())
+    return lambda sandbox: is_due(sandbox) and has_slow_slot(sandbox, in_slow_steps())
 
 
 @contextmanager

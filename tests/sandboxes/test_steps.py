@@ -151,8 +151,8 @@ def test_bad_rows_do_not_end_the_round(agent, worker, caplog):
 
 @pytest.mark.django_db(transaction=True)
 def test_a_task_whose_transaction_commits_late_is_announced_and_run_only_then(agent, worker, monkeypatch):
-    submitted, commit, rung = threading.Event(), threading.Event(), []
-    monkeypatch.setattr(notifications, "ring", lambda topic, *_: rung.append(topic))
+    submitted, commit, notified = threading.Event(), threading.Event(), []
+    monkeypatch.setattr(notifications, "notify", lambda topic, *_: notified.append(topic))
 
     def submit():
         with write_lock(limit=60):
@@ -165,10 +165,10 @@ def test_a_task_whose_transaction_commits_late_is_announced_and_run_only_then(ag
     thread.start()
     assert submitted.wait(30)
     worker.settle(rounds=2)
-    assert (rung, worker.launcher.vms) == ([], {})
+    assert (notified, worker.launcher.vms) == ([], {})
     commit.set()
     thread.join()
-    assert "work" in rung
+    assert "work" in notified
     assert worker.settle(Sandbox.objects.get()) == ["running"]
 
 

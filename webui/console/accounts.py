@@ -44,7 +44,7 @@ def tokens_of(request: Request, account: Account) -> paging.Page:
 
 
 def show_token(request: Request, token: Token, text: str) -> HttpResponseBase:
-    """The one page that has a token's text. It is a reply to the POST, so nothing has to keep the text for it."""
+    """Render the one page that has a token's text. It answers the POST, so the text is never stored."""
     url = request.build_absolute_uri("/").rstrip("/")
     return show_once(request, "token", address(request.caller, token.account), token=token, text=text, url=url)
 

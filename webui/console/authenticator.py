@@ -77,7 +77,7 @@ def renew_codes(caller: Caller) -> list[str]:
 
 
 def verify(account: Account, code: str) -> tuple[Device, bool]:
-    """The account's authenticator if `code` is right, and whether it was a recovery code. Each miss doubles a wait."""
+    """Return the authenticator if `code` is right, and whether it was a recovery code. Each miss doubles a wait."""
     code = _bare(code)
     recovery = not re.fullmatch("[0-9]{6}", code)
     with write_lock(savepoint=True):  # Of two requests with one code, only the first passes.
@@ -92,7 +92,7 @@ def verify(account: Account, code: str) -> tuple[Device, bool]:
 
 
 def start_afresh(account: Account, **_: Any) -> None:
-    """After a reset, the new password alone signs in."""
+    """Clear the account's lockout and authenticator after a reset, so that the new password alone signs in."""
     _forget(account)
     reset_lockout(username=account.name)
 
@@ -119,5 +119,5 @@ def _bare(code: str) -> str:
 
 
 def _digest(code: str) -> str:
-    """Only this is kept, cut to the width of django-otp's column."""
+    """Hash a code for storage, cut to the width of django-otp's column."""
     return hashlib.sha256(code.encode()).hexdigest()[:16]

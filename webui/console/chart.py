@@ -49,7 +49,7 @@ def of(buckets: list[Bucket], label_format: str) -> Chart:
 
 
 def _step(highest: int) -> int:
-    """The least round number of which four reach `highest`."""
+    """Return the smallest round step of which four reach `highest`."""
     power = 10 ** max(len(str(highest // 4)) - 1, 0)
     return next(step for tenths in (10, 15, 20, 30, 50, 80, 100) if 4 * (step := power * tenths // 10) >= highest)
 

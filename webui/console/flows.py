@@ -25,14 +25,14 @@ def posted(request: Request) -> QueryDict | None:
 
 
 def raw_body(request: Request, limit: int, what: str) -> Iterator[bytes]:
-    """A file that the console's script sends as the whole body."""
+    """Read a file that the console's script sends as the whole body."""
     if request.content_type != downloads.BYTES:
         raise Invalid("uploading needs JavaScript; turn it on, or use the command line")
     return reading.chunks(request, limit, what)
 
 
 def fill(request: Request, form: forms.Form, action: Action, template: str, **context: Any) -> HttpResponseBase:
-    """The reply of `action` once the form is right. Until then, or if that is None, the form with what was typed."""
+    """Return the reply of `action` if the form is valid. Otherwise, or if that is None, show the form as typed."""
     if (response := form.attempt(action)) is not None:
         return response
     if form.problem:
@@ -71,7 +71,7 @@ def confirm(
 def ask(
     request: Request, action: Action, heading: str, button: str, back: str, effects: Iterable[str], form: forms.Form
 ) -> HttpResponseBase:
-    """A dialog with a form, for an action that destroys nothing."""
+    """Show a dialog with a form, for an action that destroys nothing."""
     return confirm(request, action, heading=heading, button=button, back=back, effects=effects, form=form, danger=False)
 
 

@@ -93,7 +93,7 @@ class Pairs(Lines):
 
 
 def _on_one_line(text: str) -> str:
-    """A value that a line cannot hold as it is goes in JSON's quotes, so that saving the form does not change it."""
+    """Put a value that a line cannot hold in JSON's quotes, so that saving the form does not change it."""
     return text if text == text.strip() and text.isprintable() and not text.startswith('"') else json.dumps(text)
 
 
@@ -129,7 +129,7 @@ def several(label: str, help_text: str = "") -> Any:
 
 
 def secret(label: str, help_text: str = "", required: bool = True, fills: str = "new-password") -> Any:
-    """What is typed here is never sent back."""
+    """Make a field for a secret. What is typed in it is never sent back."""
     widget = forms.PasswordInput({"autocomplete": fills})
     return forms.CharField(label=label, help_text=help_text, required=required, strip=False, widget=widget)
 
@@ -151,7 +151,7 @@ class Form(forms.Form):
         self.fields[field].choices = [("", blank), *choices] if blank else choices  # type: ignore[attr-defined]
 
     def given(self, *names: str, prefix: str = "") -> dict[str, Any]:
-        """Those of the fields that were filled in."""
+        """Return those of the named fields that were filled in."""
         values = {name: self.cleaned_data[prefix + name] for name in names}
         return {name: value for name, value in values.items() if value not in (None, "", [], {})}
 
@@ -175,7 +175,7 @@ class Form(forms.Form):
         ]
 
     def attempt(self, action: Callable[[], Any]) -> Any:
-        """The result of `action` if the form is filled in and the service accepts it. Else None, and errors."""
+        """Return the result of `action`, or None with errors added if the form or the service refuses it."""
         if not self.is_valid():
             return None
         try:

@@ -61,7 +61,7 @@ def update_session(request: HttpRequest, key: str, change: Callable[[Any], Any])
 
 
 def detour(request: Any, stage: str = "") -> HttpResponse | None:
-    """Where the browser must go first, if anywhere. `stage` names the page at hand, if that is such a place."""
+    """Return where the browser must go first, if anywhere. `stage` names this page if it is such a place."""
     if not request.user.is_authenticated:
         return _send(request, "sign-in")
     rules = sections.read("sign_in")

@@ -21,7 +21,7 @@ _trying: set[str] = set()
 
 @contextmanager
 def turn(who: str, most_misses: int) -> Iterator[None]:
-    """One try at a time. A hash is slow, so tries side by side would all begin before the first was counted."""
+    """Allow one try at a time. A hash is slow, so parallel tries would all begin before the first was counted."""
     with _turn:
         if _waiting[who] >= MOST_WAITING:
             raise TooMany("too many attempts at once; try again in a moment")
@@ -47,7 +47,7 @@ def note_miss(who: str) -> None:
 
 
 def require_password(caller: Caller, password: str, field: str) -> None:
-    """For what a browser that was left open must not be enough for."""
+    """Require the password again, for an action that a browser left open must not be enough for."""
     who = caller.account.subject
     with turn(who, MISSES_BY_SESSION):
         if not caller.account.check_password(password):

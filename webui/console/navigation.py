@@ -45,7 +45,7 @@ def may_open(caller: Caller, page: str) -> bool:
 
 
 def abilities(caller: Caller) -> dict[str, Any]:
-    """For templates: `can.tasks_submit` for a permission, and `sees.roles` for a page."""
+    """Give templates `can.tasks_submit` for each permission, and `sees.roles` for each page."""
     return {
         "can": {permission.replace(".", "_"): caller.can(permission) for permission in PERMISSIONS},
         "sees": {page: may_open(caller, page) for page in NEEDS},
@@ -53,7 +53,7 @@ def abilities(caller: Caller) -> dict[str, Any]:
 
 
 def frame(caller: Caller) -> dict[str, Any]:
-    """What surrounds every page."""
+    """Return the context for the layout around every page."""
     groups = {
         title: [
             Entry(page, inbox.count(caller) if page == "denials" else 0) for page in pages if may_open(caller, page)

@@ -35,14 +35,14 @@ _HEADINGS = {
 
 
 class Request(HttpRequest):
-    """For annotations: a request that has passed `page`."""
+    """The type of a request that has passed `page`. It is only for annotations."""
 
     caller: Caller
     htmx: HtmxDetails
 
 
 def page(*permissions: str, methods: tuple[str, ...] = READ, stage: str = "") -> Callable[[View], View]:
-    """A view for whoever is signed in and holds one of `permissions`, if any are named. See `gate` for `stage`."""
+    """Limit a view to signed-in users with one of `permissions`, if any are named. See `gate` for `stage`."""
 
     def decorate(view: View) -> View:
         @functools.wraps(view)
@@ -109,7 +109,7 @@ def _refuse(request: Request, problem: Problem, framed: bool) -> HttpResponse:
 
 
 def stale_form(request: HttpRequest, reason: str = "") -> HttpResponse:
-    """What a failed CSRF check shows."""
+    """Render the page for a failed CSRF check."""
     context = {
         "layout": "console/plain.html",
         "heading": "Nothing was changed",

@@ -51,7 +51,7 @@ def by_number(request: HttpRequest, items: Any, size: int = SIZE) -> Page:
 
 
 def by_name(request: HttpRequest, items: QuerySet[Any] | list[Any]) -> Page:
-    """Those whose name or description has the words in `?q=`."""
+    """Keep the items whose name or description has the words in `?q=`."""
     if wanted := request.GET.get("q", "").strip()[:200].lower():
         if isinstance(items, list):
             items = [item for item in items if wanted in f"{item.name}\n{getattr(item, 'description', '')}".lower()]

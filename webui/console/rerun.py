@@ -52,7 +52,7 @@ def differences(caller: Caller, task: Sandbox) -> Iterator[str]:
 
 
 def _input_files(task: Sandbox) -> list[str]:
-    """The rows of input files go soon after a task ends, but the event of its start names them too."""
+    """List a task's input files. Their rows go soon after it ends, but the event of its start names them too."""
     if paths := list(task.inputs.values_list("path", flat=True)):
         return paths
     started = Event.objects.filter(INDEXED["sandbox"], sandbox=task.id, kind="task.started").order_by("id").first()

@@ -13,7 +13,7 @@ SIZE = 200
 
 
 def of(request: Request, work: Sandbox) -> paging.Page:
-    """The latest events, or those before the cursor, oldest first. Each row is an event and its result or None."""
+    """List the latest events, or those before the cursor, oldest first, each paired with its result or None."""
     before = paging.cursor(request)
     filters = Filters(sandbox=work.id, verdict="denied" if request.GET.get("only") == "denied" else "")
     try:

@@ -17,13 +17,13 @@ REACHED = 25
 
 
 def roles_with(kind: str, name: str) -> list[Any]:
-    """Each has `members`, the number of its agents and users."""
+    """List the roles that name this item, each with `members`, the number of its agents and users."""
     roles = Role.objects.annotate(members=Count("accounts")).order_by("name")
     return [role for role in roles if role.may_use(kind, name)]
 
 
 def reached(request: Request, **whose: str) -> paging.Page | None:
-    """Where an agent's requests went, or a secret did. None for a caller who may not see that."""
+    """Return where an agent's requests or a secret went, or None if the caller may not see that."""
     if not request.caller.can(*navigation.ALL_WORK):
         return None
     found = trail.reached(request.caller, limit=REACHED + 1, before=paging.cursor(request), **whose)
@@ -31,10 +31,10 @@ def reached(request: Request, **whose: str) -> paging.Page | None:
 
 
 def since(kind: str, item: Configured) -> str:
-    """For links to the trail: when the item was made, if an earlier one had its name. It goes by the tallies."""
+    """Return when the item was made if an earlier one had its name, so that links to the trail begin there."""
     return item.created_at.isoformat() if namesakes.start(kind, item.name) else ""
 
 
 def history(caller: Caller, subject: str) -> list[Event] | None:
-    """None for a caller who may not see it."""
+    """Return the subject's events, or None if the caller may not see them."""
     return trail.history(caller, subject, HISTORY) if caller.can("audit.view", "config.view") else None

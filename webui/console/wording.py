@@ -68,14 +68,14 @@ def runtime(name: str) -> str:
 
 
 def command(argv: list[str], most: int = 4000) -> str:
-    """What a person would type. Of `sh -c SCRIPT`, that is the script."""
+    """Format a command as a person would type it. For `sh -c SCRIPT`, that is the script."""
     is_script = len(argv) == 3 and argv[0] in ("sh", "bash", "/bin/sh", "/bin/bash") and argv[1] == "-c"
     line = argv[2].strip() if is_script else shlex.join(word[:most] for word in argv[:most])
     return output(line[:most]) + ("…" if len(line) > most else "")
 
 
 def output(data: bytes | str) -> str:
-    """Without colours, and with other control characters spelled out."""
+    """Decode a command's output, dropping colours and spelling out other control characters."""
     text = _COLOURS.sub("", data.decode(errors="replace") if isinstance(data, bytes) else data)
     return "\n".join("\t".join(map(printable, line.split("\t"))) for line in re.split(r"\r\n|\r|\n", text))
 
@@ -93,7 +93,7 @@ def title(event: Event) -> str:
 
 
 def gist(event: Event) -> str:
-    """The few details that tell one event from another of its kind."""
+    """Return the few details that tell one event from another of its kind."""
     detail: dict[str, Any] = event.detail
     if event.kind == "config.changed":
         changed = differences.between(detail.get("before"), detail.get("after"))
@@ -118,7 +118,7 @@ def gist(event: Event) -> str:
 
 
 def _why_ended(detail: dict[str, Any]) -> str:
-    """Who ended the work and why, without the state, which the title has."""
+    """Say who ended the work and why, without the state, which the title has."""
     why, by = str(detail.get("why") or ""), detail.get("by")
     if why.startswith(f"{detail.get('state')} by "):  # As release 0.1.0 recorded it.
         return why.partition(" ")[2]
@@ -128,7 +128,7 @@ def _why_ended(detail: dict[str, Any]) -> str:
 
 
 def result(event: Event) -> str:
-    """Of an egress.result: status, size and time."""
+    """Describe an `egress.result` event by its status, size and time."""
     detail = event.detail
     words = [str(detail["status"])] if detail.get("status") else []
     if isinstance(received := detail.get("bytes_received"), int):

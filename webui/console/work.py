@@ -58,8 +58,8 @@ def _named(found: QuerySet[Sandbox], column: str, text: str) -> QuerySet[Sandbox
     return exact if exact.exists() else found.filter(**{f"{column}__icontains": text})
 
 
-class Wish(forms.Form):
-    """It offers only what the role may use, and starts from the role's defaults."""
+class WorkForm(forms.Form):
+    """The fields that tasks and sandboxes share. It offers what the role may use, with the role's defaults."""
 
     profile = forms.choice("Egress profile", "What it may reach. Everything else is denied.")
     image = forms.choice("Image")
@@ -91,7 +91,7 @@ class Wish(forms.Form):
 
 
 def is_changing(one: Sandbox) -> bool:
-    """The gateway's last events may come a moment after the end."""
+    """Return whether the page may still change. The gateway's last events may come just after the work ends."""
     return one.ended_at is None or timezone.now() - one.ended_at < timedelta(seconds=2)
 
 
@@ -121,3 +121,6 @@ def end(request: Request, kind: Kind, id: str, verb: str, effects: list[str]) ->
         effects=[whose, *effects],
         form=form,
     )
+
+
+Wish = WorkForm

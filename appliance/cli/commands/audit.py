@@ -51,7 +51,7 @@ Subject = Annotated[str | None, _option("Only changes to this, such as profile:c
 
 
 def _filters(context: typer.Context) -> dict[str, str]:
-    """The filters that were given, before the subcommand or after it."""
+    """Return the filters that were given, before the subcommand or after it."""
     filters: dict[str, str] = {}
     for given in (context.parent.params if context.parent else {}, context.params):
         filters |= {name: given[name] for name in (*_FILTERS, "subject") if given.get(name) is not None}

@@ -103,7 +103,7 @@ def _settle(layout: Layout) -> None:
 
 
 def _record(layout: Layout, kind: str, **detail: object) -> None:
-    """A backup holds the keys, so it is audited. But a database that takes no writes is when one is needed most."""
+    """Record the backup, which holds the keys. A failure is tolerated: a broken database needs a backup most."""
     setup_django(layout)
     from django.db import DatabaseError
 

@@ -96,7 +96,7 @@ def _send_input(client: "Client", task: dict[str, Any]) -> None:
 
 
 def _follow(client: "Client", task: dict[str, Any]) -> dict[str, Any]:
-    """The task in its final state. If this process is told to stop, or nobody reads it, the task is cancelled."""
+    """Follow the task to its final state. Cancel it if this process is told to stop, or nobody reads its output."""
     from appliance.cli.following import relay
 
     route = f"tasks/{task['id']}/"

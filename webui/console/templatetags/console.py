@@ -36,7 +36,7 @@ def plain(text: Any) -> str:
 
 @register.filter
 def sentence(text: Any) -> str:
-    """A service's message, which starts small and has no full stop."""
+    """Make a sentence of a service's message, which starts in lower case and has no full stop."""
     words = str(text).strip()
     first = words.partition(" ")[0]
     return (words[0].upper() + words[1:] if first.isalpha() else words) + ("" if words[-1:] in ".?!" else ".")
@@ -88,7 +88,7 @@ def changes(event: Event) -> list[differences.Difference]:
 
 @register.filter
 def when(moment: datetime | str | float | None, form: str = "") -> str:
-    """A time with its zone. `form` is `full`, `clock` or `ago`; the title always has all of it."""
+    """Render a time with its zone. `form` is `full`, `clock` or `ago`; the title always has all of it."""
     if not moment:
         return ""
     if not isinstance(moment, datetime):
@@ -122,14 +122,14 @@ def badge(word: str) -> str:
 
 @register.simple_tag
 def dialog(route: str, *arguments: Any) -> str:
-    """The attributes of a link that opens its page in a dialog."""
+    """Return the attributes of a link that opens its page in a dialog."""
     url = reverse(f"console:{route}", args=arguments)
     return format_html('href="{0}" hx-get="{0}" hx-target="#dialog" aria-haspopup="dialog"', url)
 
 
 @register.simple_tag(takes_context=True)
 def named(context: template.Context, noun: str, name: str) -> str:
-    """A profile, a secret or a role, as a link for those who may open it."""
+    """Render the name of a profile, a secret or a role, as a link for those who may open it."""
     if name == "*":
         return f"All {noun}s"
     if noun != "image" and context["sees"][f"{noun}s"]:

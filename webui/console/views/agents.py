@@ -82,7 +82,7 @@ def resume(request: Request, name: str) -> HttpResponseBase:
 
 
 def _told(request: Request, name: str, notice: str, success: str) -> HttpResponseBase:
-    """A `notice` says that somebody else was first."""
+    """Report the outcome to the user. A `notice` says that somebody else did it first."""
     if not notice:
         return done(request, success, "agent", name)
     flows.warn(request, [notice])

@@ -38,7 +38,7 @@ def index(request: Request) -> HttpResponseBase:
 
 @page("images.manage", methods=WRITE)
 def upload(request: Request) -> HttpResponseBase:
-    """The script asks with `check` first, since a browser does not listen for a refusal while it is sending."""
+    """Import an archive. The script asks with `check` first, since a browser hears no refusal while it sends."""
     caller, name, tag = request.caller, request.GET.get("name", "").strip(), request.GET.get("tag", "").strip()
     images.check_name(caller, name)
     schemas.validate(tag, images.TAG, "tag")

@@ -65,7 +65,7 @@ def index(request: Request) -> HttpResponseBase:
 
 
 def _steps(caller: Caller) -> list[dict[str, Any]]:
-    """The way to a first task, as far as this role can take it."""
+    """List the steps to a first task, as far as this role can take them."""
     made: dict[str, Any] = {
         "profile-new": Profile.objects.all(),
         "secret-new": Secret.objects.all(),

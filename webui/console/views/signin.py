@@ -68,7 +68,7 @@ class SignIn(LoginView):
 
 
 def locked_out(request: HttpRequest, response: HttpResponse, credentials: Any = None) -> HttpResponse:
-    """For django-axes, which would replace the form that already says so."""
+    """Keep the sign-in form, which explains the lockout, where django-axes would replace it."""
     return response
 
 

@@ -27,7 +27,7 @@ class ManyFiles(django_forms.FileInput):
     allow_multiple_selected = True
 
 
-class TaskForm(shared.Wish):
+class TaskForm(shared.WorkForm):
     command = django_forms.CharField(
         label="Command",
         help_text="It runs in a new VM, and may have several lines.",
@@ -55,13 +55,13 @@ class TaskForm(shared.Wish):
 
     def request_like(self, earlier: Sandbox | None) -> dict[str, Any]:
         """Give the request. What was not edited is taken from `earlier`, since a text box alters some text."""
-        wish = {**self.request(), **self.given("artifacts", "workdir", "root")}
+        spec = {**self.request(), **self.given("artifacts", "workdir", "root")}
         if earlier:
-            kept = [name for name in ("artifacts", "workdir", "labels") if name in wish and not self.is_edited(name)]
-            wish |= {name: self.initial[name] for name in kept}
+            kept = [name for name in ("artifacts", "workdir", "labels") if name in spec and not self.is_edited(name)]
+            spec |= {name: self.initial[name] for name in kept}
             if not self.is_edited("command") and self.cleaned_data["no_shell"] == self.initial["no_shell"]:
-                return {**wish, "command": earlier.command}
-        return {**wish, "command": self.argv()}
+                return {**spec, "command": earlier.command}
+        return {**spec, "command": self.argv()}
 
 
 @page(*NEEDS["tasks"])
@@ -76,12 +76,12 @@ def new(request: Request) -> HttpResponseBase:
     form = TaskForm(request, **(rerun.initial(request.caller, earlier) if earlier else {}))
 
     def submit() -> HttpResponseBase:
-        wish = form.request_like(earlier)
-        wish["files"] = [
+        spec = form.request_like(earlier)
+        spec["files"] = [
             {"path": file.name, "upload": uploads.receive(request.caller, file.chunks(), announced=file.size).id}
             for file in form.cleaned_data["attached"] or ()
         ]
-        return redirect("console:task", submission.submit(request.caller, wish).id)
+        return redirect("console:task", submission.submit(request.caller, spec).id)
 
     differences = list(rerun.differences(request.caller, earlier)) if earlier else []
     return flows.fill(request, form, submit, "task_form", earlier=earlier, differences=differences)
