@@ -4,7 +4,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from appliance.access.callers import Caller
-from appliance.access.permissions import PERMISSIONS
+from appliance.access.permissions import PERMISSIONS, SOME_SECRET
 from appliance.egress import inbox, lockdown
 
 ALL_WORK = ("work.view_all", "audit.view")
@@ -15,7 +15,7 @@ NEEDS: dict[str, tuple[str, ...]] = {
     "denials": ("audit.view", "profiles.manage"),
     "audit": (),  # Everybody sees their own events.
     "profiles": ("config.view", "profiles.manage"),
-    "secrets": ("config.view", "secrets.manage"),
+    "secrets": ("config.view", SOME_SECRET),
     "roles": ("config.view", "access.manage"),
     "agents": ("config.view", "access.manage", "work.contain"),
     "users": ("config.view", "access.manage"),

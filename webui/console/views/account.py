@@ -11,7 +11,7 @@ from django.shortcuts import redirect, render
 from django.urls import path, reverse
 
 from appliance.access import accounts
-from appliance.access.permissions import PERMISSIONS
+from appliance.access.permissions import describe
 from appliance.errors import Conflict, Invalid
 from webui.console import accounts as shared
 from webui.console import authenticator, flows, forms, guesses
@@ -54,7 +54,7 @@ def index(request: Request) -> HttpResponseBase:
         "account",
         account=me,
         may_manage=True,
-        permissions=[PERMISSIONS[permission] for permission in me.role.permissions],
+        permissions=[describe(permission) for permission in me.role.permissions],
         device=authenticator.device_of(me),
         codes_left=authenticator.codes_left(me),
         tokens=shared.tokens_of(request, me),
