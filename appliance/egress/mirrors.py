@@ -1,11 +1,12 @@
-"""The site's package mirrors: the rules that they make, and how they are set up in a guest."""
+"""The site's package mirrors: their fields, the rules that they make, and what a guest gets for them."""
 
-import json
+import re
 from collections.abc import Mapping
 from typing import Any
 from urllib.parse import urlsplit
 
 from appliance import schemas
+from appliance.egress import mirror_clients
 from appliance.errors import Fault, Invalid, parse_each
 from appliance.policy import parse_rule
 from appliance.store.models import Setting
@@ -29,13 +30,21 @@ _APT: dict[str, Any] = {
         "description": "The key of a mirror that is not signed by the distribution.",
     },
 }
+_CHANNEL = {
+    "type": "string",
+    "maxLength": 100,
+    "pattern": "^[A-Za-z0-9_][A-Za-z0-9._-]*(/[A-Za-z0-9_][A-Za-z0-9._-]*)*$",
+    "x-expects": "the name of a channel under the mirror's URL, such as conda-forge",
+}
+_CONDA: dict[str, Any] = {"channels": schemas.array(_CHANNEL, 20, minItems=1, description="Left out: conda-forge.")}
 SCHEMA = schemas.record(
     {
-        "pip": schemas.record(_COMMON, ["url"]),
-        "npm": schemas.record(_COMMON, ["url"]),
-        "apt": schemas.record(_COMMON | _APT, ["url"]),
+        kind: schemas.record(_COMMON | {"apt": _APT, "conda": _CONDA}.get(kind, {}), ["url"])
+        for kind in mirror_clients.SETUPS
     }
 )
+# Where the URL ends in one of these, the files lie beside that folder.
+_INDEXES = {"pip": ("/simple", "/+simple"), "cargo": ("/index",)}
 
 
 def configured() -> Mirrors:
@@ -48,7 +57,7 @@ def normalised(mirrors: Mirrors) -> dict[str, Any]:
     for kind, mirror in mirrors.items():
         clean[kind] = entry = {field: value for field, value in mirror.items() if field != "allow"}
         try:
-            entry["url"] = _url(mirror["url"].strip())
+            entry["url"] = _url(_without_client_syntax(kind, mirror))
         except Invalid as error:
             faults.append(Fault(str(error), f"{kind}.url"))
         if more := parse_each(_reading, mirror.get("allow", ()), f"{kind}.allow", faults):
@@ -66,6 +75,16 @@ def _reading(text: str) -> str:
     return rule.text if rule.methods else f"GET,HEAD {rule.text}"
 
 
+def _without_client_syntax(kind: str, mirror: Mapping[str, Any]) -> str:
+    """The URL, which is often copied from the client's own configuration."""
+    text = mirror["url"].strip()
+    if kind == "go" and re.search("[,|]", text):
+        raise Invalid("must be one URL; leave out `direct` and any other proxy, as a guest reaches only this one")
+    if kind == "conda" and "channels" not in mirror and text.rstrip("/").lower().endswith("/conda-forge"):
+        raise Invalid("must be the folder above the channels; leave `conda-forge` off its end, or give `channels`")
+    return re.sub(r"(?i)^sparse\+", "", text) if kind == "cargo" else text
+
+
 def _url(text: str) -> str:
     if "@" in text.partition("://")[2].partition("/")[0]:  # Said without quoting it: it has a password in it.
         raise Invalid("a mirror's URL cannot carry a login; name a secret with `auth: basic:USERNAME` instead")
@@ -79,8 +98,8 @@ def rules(mirrors: Mirrors) -> list[str]:
     found = []
     for kind, mirror in sorted(mirrors.items()):
         folder = mirror["url"].rstrip("/")
-        if kind == "pip" and urlsplit(folder).path.endswith(("/simple", "/+simple")):
-            folder = folder.rpartition("/")[0]  # The files lie beside the index.
+        if urlsplit(folder).path.endswith(_INDEXES.get(kind, ())):
+            folder = folder.rpartition("/")[0]
         found += [f"GET,HEAD {folder}", *mirror.get("allow", ())]
     return list(dict.fromkeys(found))
 
@@ -90,36 +109,12 @@ def secret_names(mirrors: Mirrors) -> list[str]:
 
 
 def guest_env(mirrors: Mirrors) -> dict[str, str]:
-    """npm has no configuration file with the same place in every image."""
-    if "npm" not in mirrors:
-        return {}
-    return {
-        "NPM_CONFIG_REGISTRY": mirrors["npm"]["url"],
-        "NPM_CONFIG_AUDIT": "false",  # It is a POST, which every install would have denied and recorded.
-        "NPM_CONFIG_UPDATE_NOTIFIER": "false",
-    }
+    return {name: value for setup in _setups(mirrors) for name, value in setup.env.items()}
 
 
 def guest_files(mirrors: Mirrors) -> dict[str, str]:
-    files = {}
-    if "pip" in mirrors:
-        url = mirrors["pip"]["url"]
-        plain = f"trusted-host = {urlsplit(url).netloc}\n" if url.startswith("http://") else ""
-        files["/etc/pip.conf"] = f"[global]\nindex-url = {url}\ndisable-pip-version-check = true\n{plain}"
-        files["/etc/uv/uv.toml"] = f"[[index]]\nurl = {json.dumps(url)}\ndefault = true\n"
-    if "apt" in mirrors:
-        # These two replace the sources that images come with, which the gateway would deny.
-        files["/etc/apt/sources.list"] = ""
-        files["/etc/apt/sources.list.d/debian.sources"] = _apt_source(mirrors["apt"])
-    return files
+    return {path: text for setup in _setups(mirrors) for path, text in setup.files.items()}
 
 
-def _apt_source(mirror: Mapping[str, Any]) -> str:
-    # For the usual `./`, apt asks for /./InRelease, and the gateway refuses dot segments.
-    suites = ["/" if suite == "./" else suite.removeprefix("./") for suite in mirror.get("suites", ["trixie"])]
-    lines = ["Types: deb", f"URIs: {mirror['url']}", f"Suites: {' '.join(suites)}"]
-    if not suites[0].endswith("/"):
-        lines.append(f"Components: {' '.join(mirror.get('components', ['main']))}")
-    if "signed_by" in mirror:
-        lines += ["Signed-By:", *(f" {line.strip() or '.'}" for line in mirror["signed_by"].strip().splitlines())]
-    return "\n".join(lines) + "\n"
+def _setups(mirrors: Mirrors) -> list[mirror_clients.Setup]:
+    return [setup(mirrors[kind]) for kind, setup in mirror_clients.SETUPS.items() if kind in mirrors]

@@ -6,7 +6,7 @@ from typing import Any
 
 from django import forms as django_forms
 
-from appliance.egress import grants
+from appliance.egress import grants, mirrors
 from appliance.errors import Fault
 from appliance.site import redaction, sections
 from webui.console import flows, forms
@@ -101,22 +101,29 @@ class Hosts(Section):
 
 class Mirrors(Section):
     TITLE = "Mirrors"
-    ABOUT = "These make up the built-in profile registries, and set up pip, npm and apt in each VM that has it."
-    _EXAMPLES = {"pip": "python/simple/", "npm": "node/", "apt": "debian/"}
-    _FIELDS = {
-        "pip": ("url", "secret", "allow"),
-        "npm": ("url", "secret", "allow"),
-        "apt": ("url", "secret", "allow", "suites", "components", "signed_by"),
+    ABOUT = "These make up the built-in profile registries, and set up the package managers in each VM that has it."
+    # For each kind: its title, an example of its folder, and which URL it takes.
+    _KINDS = {
+        "pip": ("pip and uv", "python/simple/", "The index."),
+        "npm": ("npm", "node/", "The registry."),
+        "apt": ("apt", "debian/", "The archive."),
+        "maven": ("Maven and Gradle", "maven/", "It stands in for every remote repository."),
+        "go": ("Go", "go/", "The module proxy."),
+        "cargo": ("Cargo", "cargo/index/", "The sparse index."),
+        "conda": ("conda and mamba", "conda/", "The folder above the channels."),
+        "huggingface": ("Hugging Face", "huggingface/", "What HF_ENDPOINT is set to."),
     }
+    _FIELDS = {tool: tuple(schema["properties"]) for tool, schema in mirrors.SCHEMA["properties"].items()}
+    _WORDS = ("suites", "components", "channels")
     PLACES = {f"{tool}.{name}": f"{tool}_{name}" for tool, names in _FIELDS.items() for name in names}
     DEPENDENTS = {f"{tool}_url": [f"{tool}_{name}" for name in names[1:]] for tool, names in _FIELDS.items()}
 
     def __init__(self, request: Request, value: dict[str, Any]) -> None:
         super().__init__(request, value)
         names = grants.secret_names()
-        for tool, folder in self._EXAMPLES.items():
+        for tool, (_, folder, which) in self._KINDS.items():
             example = f"https://mirror.corp.example/{folder}"
-            self.fields[f"{tool}_url"] = forms.text("URL", "Empty: no mirror.", example, code=True)
+            self.fields[f"{tool}_url"] = forms.text("URL", f"{which} Empty: no mirror.", example, code=True)
             self.fields[f"{tool}_secret"] = forms.choice(
                 "Login", "A secret that goes with the profile.", required=False
             )
@@ -125,25 +132,29 @@ class Mirrors(Section):
             self.fields[f"{tool}_allow"].widget.attrs["rows"] = 1
         self.fields["apt_suites"] = forms.text("Suites", "Separated by spaces.", "trixie", code=True)
         self.fields["apt_components"] = forms.text("Components", "Separated by spaces.", "main", code=True)
+        self.fields["conda_channels"] = forms.text("Channels", "Separated by spaces.", "conda-forge", code=True)
         self.fields["apt_signed_by"] = pem("Signing key", "If Debian did not sign it.", "PGP PUBLIC KEY BLOCK")
 
     def spread(self, document: dict[str, Any]) -> dict[str, Any]:
         return {
-            f"{tool}_{name}": " ".join(value) if name in ("suites", "components") else value
+            f"{tool}_{name}": " ".join(value) if name in self._WORDS else value
             for tool, mirror in document.items()
             for name, value in mirror.items()
         }
 
     def document(self) -> dict[str, Any]:
-        mirrors = {tool: self.given(*names, prefix=f"{tool}_") for tool, names in self._FIELDS.items()}
-        apt = mirrors["apt"]
-        apt.update({name: apt[name].split() for name in ("suites", "components") if name in apt})
+        typed = {tool: self.given(*names, prefix=f"{tool}_") for tool, names in self._FIELDS.items()}
+        for mirror in typed.values():
+            mirror.update({name: mirror[name].replace(",", " ").split() for name in self._WORDS if name in mirror})
+        apt = typed["apt"]
         if "signed_by" in apt:
             apt["signed_by"] = apt["signed_by"].replace("\r\n", "\n") + "\n"
-        return {tool: mirror for tool, mirror in mirrors.items() if "url" in mirror}
+        return {tool: mirror for tool, mirror in typed.items() if "url" in mirror}
 
     def groups(self) -> dict[str, list[Any]]:
-        return {tool: [self[f"{tool}_{name}"] for name in names] for tool, names in self._FIELDS.items()}
+        return {
+            self._KINDS[tool][0]: [self[f"{tool}_{name}"] for name in names] for tool, names in self._FIELDS.items()
+        }
 
 
 class Retention(Section):
