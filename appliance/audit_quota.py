@@ -13,7 +13,7 @@ _SECONDS_BETWEEN_ALERTS = 600
 
 
 def event_size(event: Mapping[str, Any]) -> int:
-    """Estimates the bytes that an event takes on disk, from the fields whose length a caller can choose."""
+    """Estimate the bytes that an event takes on disk, from the fields whose length a caller can choose."""
     size = ROW_BYTES + len(event.get("path") or "") + len(event.get("rule") or "") + 2 * len(event.get("host") or "")
     if event.get("kind") != "egress.result" and ("query" in event or "detail" in event):  # A result's is a few numbers.
         size += len(ascii((event.get("query"), event.get("detail"))))
@@ -47,7 +47,7 @@ class AuditQuota:
         return bucket is not None and bucket.left <= 0 and self._refill(bucket) <= 0
 
     def charge(self, account: str, size: int) -> dict[str, Any] | None:
-        """Counts `size` bytes against the account. Returns an alert to record if that uses its quota up."""
+        """Count `size` bytes against the account, and return an alert to record if that uses its quota up."""
         if not (bucket := self._buckets.get(account)):
             now = self._clock()
             bucket = self._buckets[account] = _Bucket(self._capacity, now, now)

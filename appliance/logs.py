@@ -4,7 +4,7 @@ import logging
 
 
 def printable(text: str) -> str:
-    """`text` on one line, with control and formatting characters spelled out as escapes."""
+    """Return `text` on one line, with control and formatting characters spelled out as escapes."""
     if text.isprintable():
         return text
     return "".join(char if char.isprintable() else char.encode("unicode_escape").decode() for char in text)

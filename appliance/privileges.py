@@ -15,7 +15,7 @@ def leave_root(layout: Layout) -> None:
 
 @contextmanager
 def as_database_owner(layout: Layout) -> Iterator[None]:
-    """`leave_root` for a while."""
+    """Act as the database's owner inside the block."""
     user = os.geteuid()
     leave_root(layout)
     try:
@@ -26,7 +26,7 @@ def as_database_owner(layout: Layout) -> Iterator[None]:
 
 @contextmanager
 def as_root() -> Iterator[None]:
-    """Undoes `leave_root` for a while."""
+    """Act as root again inside the block, undoing `leave_root`."""
     user = os.geteuid()
     os.seteuid(os.getuid())
     try:

@@ -118,7 +118,7 @@ def _pattern(validator: Any, pattern: str, instance: Any, schema: Schema) -> Ite
 
 
 def _unless_over(keyword: str, bound: str) -> Any:
-    """`keyword`, except on a collection that is too long anyway: that is refused without looking inside."""
+    """Wrap `keyword` to skip a collection that is too long anyway, which is refused without looking inside."""
     check = Draft202012Validator.VALIDATORS[keyword]
 
     def bounded(validator: Any, value: Any, instance: Any, schema: Schema) -> Iterator[ValidationError]:

@@ -98,7 +98,7 @@ def find(caller: Caller, id: str) -> Upload:
 
 
 def users(upload: Upload) -> list[str]:
-    """Some of the unfinished work that needs it."""
+    """List some of the unfinished work that needs the upload."""
     inputs = InputFile.objects.filter(upload=upload, sandbox__state__in=UNFINISHED)
     imports = ImageJob.objects.filter(upload=upload, state__in=ImageJob.OPEN)
     return [

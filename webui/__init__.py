@@ -1,1 +1,1 @@
-"""How the appliance is reached over HTTP."""
+"""The web process's interfaces: the console, the REST API and the E2B routes."""

@@ -81,7 +81,7 @@ class Signer:
             chain.record("audit.broken", severity="alert", actor="system", detail={"id": broken.id, "why": str(broken)})
 
     def _resume(self, pause: dict[str, Any], now: datetime | None) -> None:
-        """While nothing was signed, newer events could be rewritten, the alarm too. So the gap itself is signed."""
+        """Sign the gap in the signatures itself, since events in it, an alarm too, could have been rewritten."""
         detail = {"unsigned_after": pause.get("signed_through"), "since": pause.get("since"), "why": pause.get("why")}
         with write_lock():
             id = chain.record("audit.resumed", severity="alert", actor="system", detail=detail)

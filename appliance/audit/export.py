@@ -57,7 +57,7 @@ def signed_lines(ledger: Ledger, anchor: Signed | None, head: Signed | None, thr
 
 
 def _whole() -> Iterator[str]:
-    """Ends at a checkpoint, and so waits for the one that covers the newest event."""
+    """Yield the whole trail. It must end at a checkpoint, so wait for the one that covers the newest event."""
     ledger, newest = verification.ledger(), chain.head()
     deadline = time.monotonic() + SIGNATURE_WAIT
     notifications.notify("checkpoint", "gateway")
@@ -87,7 +87,7 @@ def _csv_lines(events: Iterable[dict[str, Any]]) -> Iterator[str]:
 
 
 def cell(value: Any) -> Any:
-    """`value` as a spreadsheet will show it and not run it."""
+    """Escape `value` so that a spreadsheet shows it and does not run it."""
     if isinstance(value, list):
         value = " ".join(map(str, value))
     elif isinstance(value, dict):

@@ -56,14 +56,14 @@ class DetailField(NamesField):
 
 
 class SerialField(models.BigAutoField):
-    """`chain` numbers the events itself, so the database need not keep a counter of its own up to date."""
+    """A key that `chain` assigns itself, so that the database need not keep a counter of its own."""
 
     def db_type_suffix(self, connection: Any) -> None:
         return None
 
 
 class Event(models.Model):
-    """Written only by `chain`. Read through `search`, which knows the indexes: a plain filter reads the whole table."""
+    """An audit event. Only `chain` writes it. Read it through `search`, since a plain filter reads every row."""
 
     id = SerialField(primary_key=True)
     time = models.DateTimeField()

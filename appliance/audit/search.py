@@ -90,7 +90,7 @@ class Page:
 
 
 def events(filters: Filters, page: Page, scope: Q | None = None) -> list[Event]:
-    """`scope` is a further condition, for a reader who may not see everything."""
+    """Return a page of events. `scope` is a further condition, for a reader who may not see everything."""
     return list(Event.objects.filter(id__in=ids(filters, page, scope)).order_by("id" if page.oldest_first else "-id"))
 
 
@@ -111,7 +111,7 @@ def ids(filters: Filters, page: Page, scope: Q | None = None) -> list[int]:
 
 
 def queries(filters: Filters, after: int = 0, before: int | None = None) -> list[QuerySet[Event]]:
-    """Disjoint queries that together give the events, each along one run of one index."""
+    """Return disjoint queries that together give the events, each along one run of one index."""
     query = in_range = Event.objects.filter(_id_range(filters, after, before))
     if filters.since:
         query = query.filter(time__gte=filters.since)
@@ -179,7 +179,7 @@ def subject_like(text: str) -> str | None:
 
 
 def _distinct(column: str, last: Any = "") -> Iterator[Any]:
-    """Skips from each value to the next along the index, where DISTINCT would read all of it."""
+    """Skip from each value to the next along the index, where DISTINCT would read all of it."""
     values = Event.objects.order_by(column).values_list(column, flat=True)
     # The bound comes first, since of two lower bounds the planner seeks to the first.
     while (value := values.filter(**{f"{column}__gt": last}).filter(INDEXED[column]).first()) and value != last:

@@ -36,7 +36,7 @@ class Signed:
 
     @classmethod
     def parse(cls, document: Any) -> "Signed":
-        """Raises ValueError unless `document` has the shape of one. It may still be forged."""
+        """Read a signed statement, or raise ValueError if it is malformed. Its signature is not checked here."""
         try:
             signed = cls(**document)
             if type(signed.id) is not int or len(bytes.fromhex(signed.hash)) != 32 or signed.moment.tzinfo is None:

@@ -40,7 +40,7 @@ class Reach:
 
 
 def requests_over_time(hours: int = 24, step: int = 1, now: datetime | None = None) -> list[Bucket]:
-    """Buckets of `step` hours from midnight in UTC, oldest first and with no gaps. The last holds the present hour."""
+    """Count requests in buckets of `step` hours from midnight UTC, oldest first and up to the present hour."""
     tallies.try_to_catch_up()
     number, width = -(-hours // step), timedelta(hours=step)
     start = _start(hours, step, now)
@@ -53,7 +53,7 @@ def requests_over_time(hours: int = 24, step: int = 1, now: datetime | None = No
 
 
 def top_denied(hours: int = 24, now: datetime | None = None, step: int = 1) -> list[dict[str, Any]]:
-    """`host` and `count`, the most denied first. Muted denials are left out."""
+    """List the most denied hosts with their counts, highest first. Muted denials are left out."""
     tallies.try_to_catch_up()
     recent = DeniedHour.objects.filter(start__gte=_start(hours, step, now))
     ranked = recent.values_list("host").annotate(total=Sum("count")).order_by("-total", "host")[:_TOP]

@@ -58,7 +58,7 @@ def is_nearly_current() -> bool:
 
 
 def totals() -> dict[str, int]:
-    """Requests by verdict, since the appliance was installed."""
+    """Return the number of requests with each verdict since the appliance was installed."""
     return {"allowed": 0, "denied": 0, **Setting.read("audit.totals", {})}
 
 

@@ -68,7 +68,7 @@ def verify() -> Report:
 
 
 def _findable(rows: Iterator[form.Row]) -> Iterator[form.Row]:
-    """Searches by time go by the spans, so a span that was tampered with would hide events that are in the chain."""
+    """Pass the rows on, checking their spans: one that was tampered with would hide events from searches."""
     tallied, block, first, last = tallies.position(), -1, "", ""
     for row in rows:
         yield row

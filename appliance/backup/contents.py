@@ -1,4 +1,4 @@
-"""What of the data folder a backup holds."""
+"""Lists the parts of the data folder that a backup holds."""
 
 from appliance.layout import Layout
 

@@ -67,7 +67,7 @@ def identities(text: str) -> list[Any]:
 
 
 def write(file: IO[bytes], lock: Lock, fill: Callable[[IO[bytes]], None]) -> None:
-    """Encrypts to `file` what `fill` writes."""
+    """Encrypt to `file` what `fill` writes."""
     file.write(f"fumehood-backup {FORMAT}\n{json.dumps({'key': lock.wrapped_key})}\n".encode())
 
     def compress(pipe: IO[bytes]) -> None:
@@ -82,7 +82,7 @@ def write(file: IO[bytes], lock: Lock, fill: Callable[[IO[bytes]], None]) -> Non
 
 
 def read_header(file: IO[bytes]) -> bytes | None:
-    """Moves past the header, and returns the wrapped key if the backup has a passphrase."""
+    """Move past the header, and return the wrapped key if the backup has a passphrase."""
     first = re.fullmatch(rb"fumehood-backup (\d{1,9})\n", file.readline(_LONGEST_LINE))
     if not first:
         raise Invalid("this is not a Fumehood backup, or its start is damaged")

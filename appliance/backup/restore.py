@@ -33,7 +33,7 @@ class Restored:
 def restore(
     layout: Layout, file: IO[bytes], keys: Sequence[Any], owners: Owners | None, *, replace: bool = False
 ) -> Restored:
-    """`file` is positioned after its header. Whatever the backup replaces is kept, in a folder beside it."""
+    """Restore from `file`, positioned after its header. What it replaces is kept in a folder beside it."""
     if layout.database.exists() and not replace:
         raise Conflict(f"{layout.root} already holds an appliance; --replace sets its data aside and restores")
     with _stopped(layout), _workspace(layout) as work:
@@ -145,7 +145,7 @@ def _check_database(staged: Layout) -> None:
 
 
 def _hand_over(folder: Path, owners: Owners | None) -> None:
-    """Owners and modes are this host's, whatever they were where the backup was taken."""
+    """Give the files this host's owners and modes, whatever they had where the backup was taken."""
     process, mode = FOLDERS[folder.name]
     mode = mode if owners else 0o700
     for path in [folder, *folder.rglob("*")]:

@@ -31,7 +31,7 @@ def check(layout: Layout, target: Path) -> None:
 
 
 def save(layout: Layout, target: Path, lock: envelope.Lock, *, outputs: bool = False, images: bool = False) -> None:
-    """Writes `target`, which appears whole or not at all."""
+    """Write `target`, which appears whole or not at all."""
     check(layout, target)
     parts = contents.ALWAYS + (contents.OUTPUTS if outputs else ()) + (contents.IMAGES if images else ())
     description = {"version": __version__, "time": datetime.now(UTC).isoformat(timespec="seconds"), "parts": parts}
@@ -69,7 +69,7 @@ def save(layout: Layout, target: Path, lock: envelope.Lock, *, outputs: bool = F
 
 
 def _snapshot(layout: Layout, copy: Path) -> dict[str, bytes]:
-    """Copies the database, and returns checkpoints that agree with that copy.
+    """Copy the database, and return checkpoints that agree with that copy.
 
     They are read first, since a checkpoint newer than the database reads as truncation. An anchor that moves
     meanwhile lets the worker delete events that the older one still promises, so then both are taken again.

@@ -167,7 +167,7 @@ def _watched(pieces: Iterable[bytes], watch: _Watch) -> Iterator[bytes]:
 
 
 def _register(caller: Caller, image: Image) -> None:
-    """Work that runs on the old image has its digest and settings in its own row, and so is not disturbed."""
+    """Save the image's row. Work on the old image has the digest and settings in its own row, and runs on."""
     old = Image.objects.filter(name=image.name).first()
     image.pk = old.pk if old else None
     image.save()

@@ -1,4 +1,4 @@
-"""The command line's way to the REST API."""
+"""Calls the REST API for the command line."""
 
 import os
 import ssl
@@ -24,7 +24,7 @@ _RATE_LIMIT_SECONDS = 65
 
 
 class Client:
-    """Routes are relative to /api/v1/. Options are those of httpx; a parameter that is None is left out."""
+    """A REST client. Routes are relative to /api/v1/, options are httpx's, and a None parameter is left out."""
 
     def __init__(self, url: str, token: str) -> None:
         self.url = url.rstrip("/").removesuffix("/api/v1")
@@ -46,7 +46,7 @@ class Client:
 
     @classmethod
     def configured(cls) -> "Client":
-        """FUMEHOOD_URL and FUMEHOOD_TOKEN, each else from the appliance on this host."""
+        """Make a client from FUMEHOOD_URL and FUMEHOOD_TOKEN, which default to those of this host's appliance."""
         layout = local_layout()
         url, token = host_settings.URL, host_settings.TOKEN
         if not token and "FUMEHOOD_TOKEN" in os.environ:

@@ -1,4 +1,4 @@
-"""What host commands share: they touch the data folder, and so need Django."""
+"""Finds the data folder and sets Django up, for the commands that run on the appliance's host."""
 
 import os
 import sys

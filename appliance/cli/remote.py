@@ -1,4 +1,4 @@
-"""What client commands share. It loads httpx only when a command connects, since every process imports this."""
+"""Connects client commands to the API. It loads httpx only then, since every process imports this."""
 
 from typing import TYPE_CHECKING, Any
 from urllib.parse import quote
@@ -16,7 +16,7 @@ def connect() -> "Client":
 
 
 def segment(name: str) -> str:
-    """`name` as one step of a route, whatever it contains."""
+    """Escape `name` as one segment of a route, whatever it contains."""
     if name in ("", ".", ".."):
         raise Invalid(f'"{name}" is not a name')
     return quote(name, safe="", errors="replace")

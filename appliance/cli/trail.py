@@ -36,6 +36,6 @@ def describe(event: dict[str, Any]) -> str:
 
 
 def _pair(name: str, value: Any) -> str:
-    """Quoted unless it is one plain word, so that a value cannot pose as further pairs."""
+    """Format a key and its value, quoting all but a plain word so that it cannot pose as further pairs."""
     plain = isinstance(value, str) and not any(mark in value for mark in ' "=')
     return f"{name}={value if plain else json.dumps(value, ensure_ascii=False, separators=(',', ':'))}"

@@ -1,4 +1,4 @@
-"""Which profiles include which, and the check that a change leaves every profile that it reaches whole."""
+"""Tracks which profiles include which, and checks that a change leaves every affected profile valid."""
 
 from collections import defaultdict
 from collections.abc import Iterable, Mapping
@@ -22,7 +22,7 @@ def graph(drafts: Mapping[str, Profile] | None = None) -> dict[str, list[str]]:
 
 
 def reaching(names: Iterable[str], includes: Graph) -> set[str]:
-    """These profiles, and all that include one of them, directly or not."""
+    """Return these profiles, and all that include one of them, directly or not."""
     includers = defaultdict(list)
     for name, included in includes.items():
         for other in included:

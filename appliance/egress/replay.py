@@ -54,7 +54,7 @@ class Changed:
 
 @dataclass
 class Replay:
-    """The counts are of requests. Unless `complete`, only the latest of them were looked at."""
+    """The result of a replay, counted in requests. Unless `complete`, only the latest were looked at."""
 
     newly_allowed: int = 0
     newly_denied: int = 0

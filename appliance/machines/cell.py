@@ -47,7 +47,7 @@ class Cell:
         self.listen_for_egress()
 
     def give(self, path: Path) -> None:
-        """Hands the VM a file that is its alone. Shared files are linked, and stay the launcher's."""
+        """Hand the VM a file that is its alone. Shared files are linked, and stay the launcher's."""
         if self.uid != os.geteuid():
             os.chown(path, self.uid, self.uid, follow_symlinks=False)
 
@@ -104,7 +104,7 @@ class Cell:
             process.signal()
 
     def destroy(self) -> None:
-        """Leaves nothing. It is safe to repeat."""
+        """Remove all that the VM has on the host. It is safe to repeat."""
         self.kill()
         if not all(process.wait(KILL_SECONDS) for process in self.processes):
             raise Unavailable(f"a process of VM {self.id} has not ended {KILL_SECONDS:g} s after it was killed")

@@ -32,7 +32,7 @@ def members(vm_id: str) -> list[int]:
 
 
 def remove(vm_id: str, timeout: float) -> None:
-    """Kills all that is in the VM's cgroup, if it has one, and removes it."""
+    """Kill all that is in the VM's cgroup, if it has one, and remove it."""
     folder = ROOT / PARENT / vm_id
     if not folder.exists():
         return

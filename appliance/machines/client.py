@@ -1,4 +1,4 @@
-"""How the other processes ask the launcher for VMs. Blocking and thread-safe: each call is its own connection."""
+"""Asks the launcher for VMs. Calls block and are thread-safe, since each has its own connection."""
 
 import os
 import socket
@@ -50,18 +50,18 @@ class Launcher:
         )
 
     def stop(self, vm_id: str) -> None:
-        """Kills the VM and removes all that it had. An unknown id is not an error."""
+        """Kill the VM and remove all that it had. An unknown id is not an error."""
         self._call("stop", SLOW, vm_id=vm_id)
 
     def stop_all(self) -> None:
         self._call("stop_all", SLOW)
 
     def machines(self) -> list[Machine]:
-        """Running VMs, and those that ended but have not been stopped yet."""
+        """List the running VMs, and those that ended but have not been stopped yet."""
         return [Machine.from_json(fields) for fields in self._call("machines")]
 
     def set_time_left(self, vm_id: str, seconds: float) -> None:
-        """Moves its deadline. As a span, it means the same even if the clock is stepped during the call."""
+        """Move the VM's deadline. It is given as a span, so that a clock step during the call does no harm."""
         self._call("set_time_left", vm_id=vm_id, seconds=seconds)
 
     def agent(self, vm_id: str, timeout: float = 30.0) -> socket.socket:
@@ -97,7 +97,7 @@ class Launcher:
         return bool(self._call("has_template", SLOW, shape=asdict(shape)))
 
     def save_template(self, vm_id: str) -> None:
-        """Makes a cold, unused VM the template of its shape, and stops it. See `templates.build_template`."""
+        """Make a cold, unused VM the template of its shape, and stop it. See `templates.build_template`."""
         self._call("save_template", SLOW, vm_id=vm_id)
 
     def drop_template(self, shape: Shape) -> None:
@@ -105,7 +105,7 @@ class Launcher:
         self._call("drop_template", shape=asdict(shape))
 
     def save(self, vm_id: str, snapshot_id: str, keep_running: bool = False) -> int:
-        """Saves the VM's memory and scratch disk, and returns their size on disk in bytes.
+        """Save the VM's memory and scratch disk, and return their size on disk in bytes.
 
         The VM is then stopped, unless `keep_running`. If saving fails it runs on. Its open connections may break.
         """
@@ -123,12 +123,12 @@ class Launcher:
         self._call("drop_snapshot", SLOW, snapshot_id=snapshot_id)
 
     def install_image(self, path: Path) -> str:
-        """Gives the launcher a copy of a squashfs file, and returns its digest."""
+        """Give the launcher a copy of a squashfs file, and return its digest."""
         with open(path, "rb") as file:
             return str(self._exchange({"call": "install_image"}, SLOW, file.fileno())[0])
 
     def remove_image(self, digest: str) -> None:
-        """VMs and snapshots that use the image keep it until they go. An unknown digest is not an error."""
+        """Remove an image. VMs and snapshots that use it keep it, and an unknown digest is not an error."""
         self._call("remove_image", SLOW, digest=digest)
 
     def images(self) -> list[str]:

@@ -35,7 +35,7 @@ def compact(source: int, target: Path, size: int) -> None:
 
 
 def checksum(path: Path) -> str:
-    """Tells damage, not forgery. It does not depend on which runs of zeros are holes."""
+    """Return a checksum that detects damage, not forgery. It ignores which runs of zeros are holes."""
     with open(path, "rb") as file:
         size, value = os.fstat(file.fileno()).st_size, 0
         for offset, block in _blocks(file.fileno(), size):

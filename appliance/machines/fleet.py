@@ -147,7 +147,7 @@ class Fleet:
         self.tidy()
 
     def tidy(self) -> None:
-        """Evicts templates and versions of the runtime, and forgets ended VMs that nobody came to stop."""
+        """Evict templates and versions of the runtime, and forget ended VMs that nobody has stopped."""
         self._versions.release(self._versions_needed())
         with contextlib.suppress(Unavailable):  # No guest is installed yet.
             self.snapshots.evict_templates(self.images.guest().name, self.images.digests(), time.time())

@@ -1,4 +1,4 @@
-"""What this host has, and so which runtime it gets."""
+"""Inspects this host, and chooses its runtime."""
 
 import os
 import platform
@@ -34,7 +34,7 @@ def facts() -> list[Fact]:
 
 
 def choose_runtime(setting: str = "auto") -> str:
-    """`auto` is Firecracker where it can run, else QEMU. A runtime that is asked for by name is never replaced."""
+    """Choose the runtime. `auto` is Firecracker where it can run, else QEMU; a named one is never replaced."""
     if setting not in SETTINGS:
         raise Invalid(f'the runtime must be auto, firecracker or qemu, not "{setting}"{nearest(setting, SETTINGS)}')
     if setting != "qemu":
@@ -58,7 +58,7 @@ def open_runtime(setting: str) -> Runtime:
 
 
 def firecracker_folder() -> Path | None:
-    """FUMEHOOD_FIRECRACKER, else the folder on PATH that has the jailer; None unless it has both programs."""
+    """Find the folder with both programs: FUMEHOOD_FIRECRACKER, else the one on PATH with the jailer, or None."""
     jailer = shutil.which("jailer")
     name = host_settings.FIRECRACKER or os.path.dirname(jailer or "")
     whole = name and all(os.access(Path(name) / program, os.X_OK) for program in ("firecracker", "jailer"))

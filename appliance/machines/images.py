@@ -34,7 +34,7 @@ class Images:
         return path
 
     def install(self, source: int) -> str:
-        """Copies what the descriptor holds, since its sender could still change it."""
+        """Copy what the descriptor holds, since its sender could still change it."""
         status = os.fstat(source)
         if not stat.S_ISREG(status.st_mode) or os.pread(source, 4, 0) != b"hsqs":
             raise Invalid("an image must be a squashfs file")
@@ -80,7 +80,7 @@ class Images:
             shutil.rmtree(old)
 
     def sweep(self) -> None:
-        """Removes what an interrupted installation left."""
+        """Remove what an interrupted installation left."""
         for partial in self.folder.glob(".partial-*"):
             shutil.rmtree(partial, ignore_errors=True)
 

@@ -74,7 +74,7 @@ class Process:
 
 
 def strays(folder: Path) -> list[Process]:
-    """Processes started for the VM in `folder` that no record names: they work in it and have its id as an argument."""
+    """Find unrecorded processes of the VM in `folder`: those that work in it and have its id as an argument."""
     found = []
     inside, marker = f"{folder.resolve()}/", folder.name.encode()
     for pid in filter(str.isdigit, os.listdir("/proc")):

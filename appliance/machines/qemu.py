@@ -129,7 +129,7 @@ class Qemu:
 
     @contextlib.contextmanager
     def _launch(self, cell: Cell, shape: Shape, memory: str, source: list[str]) -> Iterator[Monitor]:
-        """Starts QEMU and its relay side by side. The relay begins to speak when the block ends."""
+        """Start QEMU and its relay side by side. The relay begins to speak when the block ends."""
         held, release = os.pipe()
         with open(release, "wb"):
             with contextlib.ExitStack() as theirs:

@@ -40,7 +40,7 @@ class Monitor:
         return message["return"]
 
     def migrate(self, command: str, skip_shared_memory: bool) -> socket.socket:
-        """Begins `migrate` or `migrate-incoming`, and returns our end of the stream."""
+        """Begin `migrate` or `migrate-incoming`, and return our end of the stream."""
         wanted = {"events": True, "x-ignore-shared": skip_shared_memory}
         capabilities = [{"capability": name, "state": state} for name, state in wanted.items()]
         self.call("migrate-set-capabilities", {"capabilities": capabilities})

@@ -32,7 +32,7 @@ class Room:
 
     @contextlib.contextmanager
     def claim(self, needed: int) -> Iterator[None]:
-        """Holds `needed` bytes for the block. It waits for other claims to end if only they are in its way."""
+        """Hold `needed` bytes for the block. It waits for other claims to end if only they are in its way."""
         with self._released:
             while (free := shutil.disk_usage(self._folder).free) - self._claimed - needed < self._reserve:
                 if not self._claimed:

@@ -48,13 +48,13 @@ class Runtime(Protocol):
         """Find the version that runs a VM whose record does not say. It may be from before an upgrade."""
 
     def boot(self, cell: Cell, shape: Shape, template: bool) -> None:
-        """Starts from KERNEL, INITRAMFS and the drives. With `template`, so that it can be saved as one."""
+        """Start from KERNEL, INITRAMFS and the drives. With `template`, so that it can be saved as one."""
 
     def restore(self, cell: Cell, shape: Shape) -> None:
-        """Starts from the drives and what `save` wrote, which is shared and must not be changed."""
+        """Start from the drives and what `save` wrote, which is shared and must not be changed."""
 
     def save(self, cell: Cell, shape: Shape, target: Path, template: bool) -> None:
-        """Pauses the VM, and writes STATE and perhaps MEMORY into the folder `target`."""
+        """Pause the VM, and write STATE and perhaps MEMORY into the folder `target`."""
 
     def resume(self, cell: Cell) -> None:
-        """Lets the VM run on, however far `save` had come."""
+        """Let the VM run on, however far `save` had come."""

@@ -114,7 +114,7 @@ class Snapshots:
             yield Path(holder) / "draft"
 
     def commit(self, draft: Path, name: str, shape: Shape, source: str, guest: str, version: str = "") -> Saved:
-        """Once this returns, the snapshot survives a power cut. `version` made it, if not the current one."""
+        """Publish the snapshot so that it survives a power cut. `version` made it, if not the current one."""
         own = [draft / file for file in (STATE, MEMORY, SCRATCH) if (draft / file).exists()]
         for file in own:
             # Every clone's user reads these through a link in its jail. The folder keeps all others out.
@@ -155,7 +155,7 @@ class Snapshots:
         shutil.rmtree(doomed)
 
     def evict_templates(self, guest: str, images: list[str], now: float) -> None:
-        """Drops those that are stale, long unused, or the least recently used of too many. A use touches the folder."""
+        """Drop those that are stale, long unused, or the least recently used of too many. A use touches the folder."""
         good = []
         for folder in list(self.folder.glob(f"{TEMPLATE}*")):
             with contextlib.suppress(NotFound, Conflict, FileNotFoundError):

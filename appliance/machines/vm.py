@@ -30,7 +30,7 @@ SPOOL_MIB = 144  # The agent keeps commands' output on the scratch disk, beside 
 
 
 def uptime() -> float:
-    """Deadlines are kept on this clock, which nobody can step."""
+    """Return the clock on which deadlines are kept, which nobody can step."""
     return time.clock_gettime(time.CLOCK_BOOTTIME)
 
 
@@ -76,7 +76,7 @@ class Vm:
             self.machine = replace(self.machine, restored=True)
 
     def save(self, draft: Path, template: bool) -> None:
-        """Fills the folder, and leaves the VM paused. The caller holds the lock, and then resumes or ends it."""
+        """Save the VM into the folder and leave it paused. The caller holds the lock, and resumes or ends it."""
         shape = self.machine.shape
         (self.cell.folder / PAUSED).touch()
         self.runtime.save(self.cell, shape, draft, template)
@@ -91,7 +91,7 @@ class Vm:
             return min(os.fstat(scratch).st_blocks * 512, (self.machine.shape.disk_mib + SPOOL_MIB) << 20)
 
     def resume(self) -> None:
-        """Undoes the pause of `save`, if there was one. A VM that will not run on is killed."""
+        """Undo the pause of `save`, if there was one. A VM that will not run on is killed."""
         if (self.cell.folder / PAUSED).exists():
             try:
                 self.runtime.resume(self.cell)
@@ -114,7 +114,7 @@ class Vm:
             raise NotFound(f"VM {self.cell.id} has ended: {self.machine.ended_because}")
 
     def end(self, because: str) -> None:
-        """Kills the VM and frees all that it had. The first reason given is the one that is kept."""
+        """Kill the VM and free all that it had. The first reason given is the one that is kept."""
         if self.machine.alive:
             self.ended_at = uptime()
             self.machine = replace(self.machine, alive=False, ended_because=because)
@@ -207,7 +207,7 @@ class Vm:
 
 
 def clear_away(folder: Path) -> None:
-    """Ends whatever runs for the VM in `folder`, by no record's help, and removes the folder."""
+    """End whatever runs for the VM in `folder`, without relying on its record, and remove the folder."""
     cell = Cell(folder, folder, os.geteuid())
     cell.processes = strays(folder)
     cell.destroy()

@@ -36,7 +36,7 @@ TIDY_SECONDS = 600.0
 
 
 def main() -> None:
-    """Serves until SIGTERM or SIGINT. Raises a `Problem` if it cannot start."""
+    """Serve until SIGTERM or SIGINT. Raise a `Problem` if the launcher cannot start."""
     if not logging.getLogger().handlers:
         handler = logging.StreamHandler()
         handler.setFormatter(logs.Formatter())
@@ -61,7 +61,7 @@ def main() -> None:
 
 
 def stop_all(layout: Layout) -> None:
-    """Ends every VM of a data folder whose launcher has exited. While one runs, ask it: `Launcher.stop_all`."""
+    """End every VM of a data folder whose launcher has exited. While one runs, ask it: `Launcher.stop_all`."""
     with _alone(layout):
         clear_all(layout)
         layout.launcher_socket.unlink(missing_ok=True)

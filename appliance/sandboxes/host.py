@@ -1,4 +1,4 @@
-"""What this host can give to sandboxes, and the way to its VMs."""
+"""Gives this host's limits for sandboxes, and clients of its launcher and its guests."""
 
 import os
 import shutil

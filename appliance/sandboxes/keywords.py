@@ -21,7 +21,7 @@ def entry(sandbox: Any) -> dict[str, Any]:
 
 
 def label_digest(label: str) -> str:
-    """Stand for `KEY` or `KEY=VALUE` in a form that is short, and is never a part of another's."""
+    """Hash `KEY` or `KEY=VALUE` to a short form that is never a part of another label's."""
     return sha256(label.encode()).hexdigest()[:20]
 
 

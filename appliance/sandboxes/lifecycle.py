@@ -212,7 +212,7 @@ def _recheck(caller: Caller, sandbox: Sandbox, timeout: int | None) -> int:
 
 
 def _require_capacity(caller: Caller, count: int = 1) -> None:
-    """Sandboxes hold their places for long, so one beyond the role's concurrency is refused rather than queued."""
+    """Refuse sandboxes beyond the role's concurrency. They are not queued, since sandboxes run for long."""
     host.require_open()
     held = queries.own_rows(caller, Kind.SANDBOX, State.QUEUED, *ACTIVE).count()
     bounds.check(caller.role, "concurrent", held + count, host.limits())

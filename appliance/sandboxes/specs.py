@@ -1,4 +1,4 @@
-"""What a request for a task or a sandbox may say, and the row that it becomes."""
+"""Defines what a request for a task or a sandbox may say, and builds its row."""
 
 import secrets
 from collections.abc import Mapping
@@ -119,7 +119,7 @@ def _image(name: str) -> Image:
 
 
 def _name_of(caller: Caller, digest: str) -> str:
-    """Roles name images, so a digest stands for the first name that has it and that the role may use."""
+    """Resolve a digest to the first image name that has it and that the role may use, since roles name images."""
     for name in Image.objects.filter(digest=digest).order_by("name").values_list("name", flat=True):
         if caller.role.may_use("image", name):
             return name

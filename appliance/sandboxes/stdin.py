@@ -66,7 +66,7 @@ def _write_to_old_agent(guest: Guest, command_id: str, data: bytes) -> None:
 
 @guarded
 def of_task(caller: Caller, id: str, seconds: float | None = None) -> Input:
-    """Input steers the command, and so its secrets: only the owner may send it."""
+    """Open a task's input. Only its owner may, since input steers the command and so its secrets."""
     started: dict[str, Guest] = {}
 
     def reach() -> Guest | None:

@@ -22,7 +22,7 @@ def store(denied: Sequence[tuple[str, str, int]]) -> None:
 
 
 def prune() -> None:
-    """Deletes the destinations of sandboxes that have ended."""
+    """Delete the destinations of sandboxes that have ended."""
     with snapshot():
         counted = set(DeniedDestination.objects.values_list("sandbox", flat=True).distinct())
         ended = counted.difference(Sandbox.objects.filter(state__in=UNFINISHED).values_list("id", flat=True))

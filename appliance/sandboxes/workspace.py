@@ -122,7 +122,7 @@ class Workspace:
         return Input(self._rechecked_guest, command_id, seconds)
 
     def signal(self, command_id: str, number: int) -> bool:
-        """False if the command had ended."""
+        """Send a signal to a command. Return False if it had ended already."""
         self._record("command.signalled", command_id=command_id, signal=int(number))
         return self._guest.signal(command_id, number)
 

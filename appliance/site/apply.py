@@ -125,7 +125,7 @@ def _omitted(caller: Caller, document: dict[str, Any]) -> dict[str, list[str]]:
 
 
 def _values_of_secrets(section: Any) -> Iterator[Fault]:
-    """These come first, as the schema's messages would quote the value."""
+    """Find secrets' values in the file. This is done first, since the schema's messages would quote them."""
     if isinstance(section, str):
         yield Fault("must be a mapping of names to declarations", "secrets")
     for name, entry in section.items() if isinstance(section, dict) else ():

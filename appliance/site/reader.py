@@ -82,7 +82,7 @@ def _decode(data: bytes) -> str:
 
 
 def _survey(text: str) -> None:
-    """Composing recurses in C, so the depth is checked first, on the stream of events."""
+    """Check the depth on the stream of events first, because composing the document recurses in C."""
     depth = documents = 0
     for count, event in enumerate(yaml.parse(text, Loader)):
         depth += isinstance(event, yaml.CollectionStartEvent) - isinstance(event, yaml.CollectionEndEvent)
@@ -182,7 +182,7 @@ class _Walk:
         return own
 
     def spend(self, node: yaml.Node, depth: int) -> None:
-        """Aliases can make a small file expand without end."""
+        """Count against the limit on the document's size, since aliases can expand a small file without end."""
         self.values += 1 + (len(node.value) // 64 if isinstance(node, yaml.ScalarNode) else 0)
         if self.values > MOST_VALUES or depth > schemas.DEEPEST:
             _refuse(f"with its aliases, the file is over {MOST_VALUES:,} values or {schemas.DEEPEST} levels", node)
@@ -193,7 +193,7 @@ def _is_null(node: yaml.Node) -> bool:
 
 
 def _check_plain(node: Any, field: str) -> None:
-    """Word processors and web pages leave characters that YAML takes as part of the text."""
+    """Refuse characters that word processors and web pages leave, which YAML would take as part of the text."""
     if node.style:
         return
     if odd := _invisible(node.value):

@@ -32,7 +32,7 @@ Path = tuple[str, ...]
 
 
 def without_logins(text: str) -> str:
-    """Any text, without private keys and without the passwords in URLs."""
+    """Remove private keys and the passwords in URLs from any text."""
     return _without(text, [found.span() for pattern in (_PRIVATE_KEY, _LOGIN) for found in pattern.finditer(text)])
 
 
@@ -52,7 +52,7 @@ def without_credentials(text: str) -> str:
 
 
 def _by_look(text: str, start: int) -> Iterator[Span]:
-    """Past a syntax error, only the look of a line is left to go by."""
+    """Redact lines by their appearance, which is all there is to go by after a syntax error."""
     yield from (found.span() for found in _LOGIN.finditer(text, start))
     yield from (found.span("value") for found in _VALUE_FIELD.finditer(text, start))
     for section in _SECRETS.finditer(text):

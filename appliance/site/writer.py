@@ -39,7 +39,7 @@ _IMPLIED = {"images": ["base"], "active": True, "auth": "bearer"}
 
 
 def diff(before: Any, after: Any) -> list[str]:
-    """Lines that start with "+", "-" or a space, and "..." between distant ones."""
+    """Compare two documents, in lines that start with "+", "-" or a space, with "..." between distant ones."""
     if before and after and max(map(_entries, (before, after))) > _MOST_COMPARED:
         before, after = _without(before, after), _without(after, before)
         # Each side is shown whole, so that every entry stands under its field.

@@ -21,7 +21,7 @@ def choose(
     memory_mib: int,
     slots: int,
 ) -> list[Work]:
-    """Up to `slots` of `queued`, which is oldest first. The owner with least running goes first, then by turns."""
+    """Choose up to `slots` of `queued` (oldest first). The owner with least running goes first, then by turns."""
     lines: dict[str, deque[Work]] = {}
     for work in queued:
         lines.setdefault(work.owner, deque()).append(work)

@@ -43,7 +43,7 @@ def collect(task: Sandbox) -> None:
 
 
 def _kill_and_drain(guest: Guest, spool: Spool) -> Exit | None:
-    """Returns the exit if the command had ended by itself."""
+    """Kill the command and read its last output. Return its exit if it had ended by itself."""
     was_running = guest.signal(COMMAND_ID, signal.SIGKILL)
     deadline = time.monotonic() + DRAIN_SECONDS
     while time.monotonic() < deadline:

@@ -22,7 +22,7 @@ SOON_SECONDS = 600
 
 
 def most_starting() -> int:
-    """Slow starts included. One owner has at most a quarter of them."""
+    """Return how many starts may be under way, slow ones included. One owner has at most a quarter of them."""
     return 4 * host.starting_limit()
 
 

@@ -176,7 +176,7 @@ WORKER = """
 import os, shutil, sys, django
 django.setup()
 from appliance.store.queue import huey
-from appliance.worker import process
+from appliance.processes import worker as process
 if sys.argv[1] == "killed":
     remove = shutil.rmtree
     shutil.rmtree = lambda *arguments, **options: (remove(*arguments, **options), os.kill(os.getpid(), 9))

@@ -1,4 +1,4 @@
-"""What the pages of agents and of users share: their form, their tokens, and the work that a change would stop."""
+"""Holds what the pages of agents and users share: their form, their tokens, and the work that a change stops."""
 
 from typing import Any
 

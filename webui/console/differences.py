@@ -1,4 +1,4 @@
-"""What differs between two versions of a document, field by field."""
+"""Compares two versions of a document, field by field."""
 
 import json
 from collections.abc import Iterator

@@ -219,7 +219,7 @@ def warn(request: Request, warnings: Sequence[Fault | str]) -> None:
 def delete(
     request: Request, item: Configured, remove: Callable[[int], Any], effects: Iterable[str], back: str
 ) -> HttpResponseBase:
-    """`remove` takes the version. Afterwards the browser goes to the list of such things."""
+    """Confirm a deletion, call `remove` with the version, and go to the list of such things."""
     form = Versioned.of(request, item)
 
     def action() -> HttpResponseBase:

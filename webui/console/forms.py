@@ -30,7 +30,7 @@ class Line:
 
 
 class LineError(forms.ValidationError):
-    """The editor draws it beside its line."""
+    """An error in one line of a field, which the editor draws beside that line."""
 
     def __init__(self, line: Line, message: str) -> None:
         message = message.removeprefix(f'rule "{line.text}": ')  # The line is right there.
@@ -135,7 +135,7 @@ def secret(label: str, help_text: str = "", required: bool = True, fills: str = 
 
 
 class Form(forms.Form):
-    """`PLACES` says which field shows a service's faults, where the two names differ."""
+    """A form that shows a service's faults. `PLACES` maps a fault's field to the form's, where the names differ."""
 
     PLACES: dict[str, str] = {}
     status = 200

@@ -1,4 +1,4 @@
-"""The console's own kind of row."""
+"""The console's one model, a user's authenticator."""
 
 from django_otp.plugins.otp_totp.models import TOTPDevice
 

@@ -15,7 +15,7 @@ SIZE = 50
 
 @dataclass(frozen=True)
 class Page:
-    """`previous` and `next` are query strings, or empty at either end."""
+    """A page of a list. `previous` and `next` are query strings, or empty at either end."""
 
     rows: Sequence[Any]
     previous: str
@@ -32,7 +32,7 @@ def cursor(request: HttpRequest) -> int | None:
 
 
 def by_cursor(request: HttpRequest, found: Sequence[Any], key: Callable[[Any], int], size: int = SIZE) -> Page:
-    """`found` is newest first, and has one row more than `size` if there are more."""
+    """Make a page of `found`, which is newest first and has one row more than `size` if there are more."""
     rows = found[:size]
     newest = _with(request, before=None) if request.GET.get("before") else ""
     older = _with(request, before=key(rows[-1])) if len(found) > size else ""

@@ -1,4 +1,4 @@
-"""One list of all that befell a task or a sandbox: its life, and each request with its reply."""
+"""Lists all that happened to a task or a sandbox: its life cycle, and each request with its reply."""
 
 from dataclasses import replace
 

@@ -1,4 +1,4 @@
-"""For the page of an object: who may use it, where it went, and what has happened to it."""
+"""Finds, for an object's page, who may use it, where it went, and what has happened to it."""
 
 from typing import Any
 

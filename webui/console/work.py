@@ -1,4 +1,4 @@
-"""What the pages of tasks and of sandboxes share: the list, and the form that asks for a VM."""
+"""Holds what the pages of tasks and of sandboxes share: the list, and the form that asks for a VM."""
 
 from datetime import timedelta
 from typing import Any

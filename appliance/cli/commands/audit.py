@@ -128,7 +128,7 @@ def _latest(client: "Client", filters: dict[str, str], count: int, hint: bool) -
 
 
 def _follow(client: "Client", filters: dict[str, str], last: int, as_json: bool) -> None:
-    """Goes on from the last event that it showed, so that a restart of the appliance loses none."""
+    """Go on from the last event that it showed, so that a restart of the appliance loses none."""
     away = False
     while True:
         sys.stdout.flush()

@@ -1,4 +1,4 @@
-"""`fumehood backup` and `fumehood restore`"""
+"""`fumehood backup` and `fumehood restore` save and restore the appliance's data."""
 
 import getpass
 import os
@@ -85,7 +85,7 @@ def restore(
 
 
 def _settle(layout: Layout) -> None:
-    """Migrates what an older version wrote, and makes it fit to start."""
+    """Migrate what an older version wrote, and make it fit to start."""
     init = [sys.executable, "-P", "-m", "appliance.cli", "init"]
     if subprocess.run(init, env=os.environ | {"FUMEHOOD_DATA": str(layout.root)}, check=False).returncode:
         raise Unavailable("the data is in place, but not ready to start; mend the cause above, and restore again")

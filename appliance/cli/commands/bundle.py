@@ -1,4 +1,4 @@
-"""`fumehood bundle`"""
+"""`fumehood bundle` builds the offline installer."""
 
 import sys
 from pathlib import Path

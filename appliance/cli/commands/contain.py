@@ -1,4 +1,4 @@
-"""`fumehood agent` and `fumehood lockdown`"""
+"""`fumehood agent` and `fumehood lockdown` suspend one agent, or deny all egress."""
 
 import sys
 from typing import Annotated, Any

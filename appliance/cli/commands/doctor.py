@@ -1,4 +1,4 @@
-"""`fumehood doctor`"""
+"""`fumehood doctor` checks this host and the appliance on it."""
 
 import os
 from typing import Annotated

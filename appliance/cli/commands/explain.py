@@ -1,4 +1,4 @@
-"""`fumehood explain`"""
+"""`fumehood explain` shows how the gateway would decide a request."""
 
 import json
 from typing import Annotated

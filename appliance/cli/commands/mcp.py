@@ -1,4 +1,4 @@
-"""`fumehood mcp`"""
+"""`fumehood mcp` serves sandboxes to an MCP client."""
 
 from typing import Annotated
 

@@ -1,4 +1,4 @@
-"""`fumehood apply` and `fumehood export`"""
+"""`fumehood apply` and `fumehood export` read and write `site.yaml`."""
 
 import sys
 from contextlib import nullcontext

@@ -1,4 +1,4 @@
-"""`fumehood token`"""
+"""`fumehood token` manages API tokens."""
 
 import re
 from typing import Annotated, Any

@@ -1,4 +1,4 @@
-"""`fumehood user`"""
+"""`fumehood user` manages the people who sign in to the console."""
 
 import sys
 from typing import Annotated, Any

@@ -1,1 +1,1 @@
-"""What the templates may call."""
+"""The filters and tags that the templates may call."""

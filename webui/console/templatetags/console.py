@@ -49,7 +49,7 @@ def command_line(argv: list[str]) -> str:
 
 @register.filter
 def subject(text: str) -> str:
-    """`profile:coding` as "profile coding"."""
+    """Spell `profile:coding` as "profile coding"."""
     return printable(text.replace(":", " ", 1))
 
 

@@ -96,7 +96,7 @@ def _sees_traffic(caller: Caller) -> bool:
 
 @page(*NEEDS["profiles"], methods=WRITE)
 def test(request: Request, name: str = "") -> HttpResponseBase:
-    """Sent from the editor, it carries that form too, and the rules as they are typed are tried."""
+    """Try a request on the rules. When sent from the editor, it uses the rules as they are typed there."""
     saved = flows.edited(request, name, partial(profiles.get, request.caller))
     trial, editor = Trial(request.POST), ProfileForm(request, saved)
     editor.fields.pop("name", None)
