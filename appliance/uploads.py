@@ -9,6 +9,7 @@ from django.db import transaction
 from django.db.models import Exists, OuterRef, QuerySet, Sum
 
 from appliance.access.callers import Caller, guarded
+from appliance.audit import batches
 from appliance.environment import host_settings
 from appliance.errors import Conflict, NotFound, TooLarge, TooMany
 from appliance.sandboxes import host
@@ -19,7 +20,6 @@ from appliance.store.transactions import write_lock
 MAX_BYTES = 1 << 30
 SENDERS = ("tasks.submit", "images.manage")
 VIEWERS = ("work.view_all", "audit.view", "work.contain")
-_BATCH = 500
 
 # The uploads that are arriving, each with its owner and the bytes set aside for it. Only the web process receives any.
 _in_flight: dict[str, tuple[int | None, int]] = {}
@@ -114,8 +114,7 @@ def delete(caller: Caller, id: str) -> None:
     if upload.owner_id != caller.account.pk:
         caller.require("work.contain")
     spent = InputFile.objects.filter(upload=upload).exclude(sandbox__state__in=UNFINISHED)
-    while batch := list(spent.values_list("pk", flat=True)[:_BATCH]):
-        InputFile.objects.filter(pk__in=batch).delete()
+    batches.delete(spent)
     with write_lock(savepoint=True):
         upload = find(caller, id)
         if needed_by := users(upload):

@@ -85,11 +85,10 @@ def _findable(rows: Iterator[form.Row]) -> Iterator[form.Row]:
 def verify_and_remember() -> Report:
     """Verify, keep the result for `status`, and record an alert when it is news."""
     report = verify()
-    if not report.ok and Setting.read(_REMEMBERED, {}).get("first_bad") != report.first_bad:
-        chain.record(
-            "audit.broken", severity="alert", actor="system", detail={"id": report.first_bad, "why": report.message}
-        )
     with write_lock():
+        if not report.ok and Setting.read(_REMEMBERED, {}).get("first_bad") != report.first_bad:
+            detail = {"id": report.first_bad, "why": report.message}
+            chain.record("audit.broken", severity="alert", actor="system", detail=detail)
         Setting.write(_REMEMBERED, {**asdict(report), "at": datetime.now(UTC).isoformat()})
     return report
 

@@ -56,16 +56,6 @@ def require_may_change(caller: Caller, name: str) -> None:
         raise Forbidden(f'image "{name}" is outside role "{caller.role.name}"', field="name")
 
 
-@huey.task()
-def process_image_jobs() -> None:
-    run_pending()
-
-
-@huey.periodic_task(crontab())
-def process_image_jobs_each_minute() -> None:
-    run_pending()
-
-
 def run_pending() -> None:
     """Run the open jobs, then remove unused files. One thread runs this, so a `running` job was interrupted."""
     _asked.set()
@@ -80,6 +70,10 @@ def run_pending() -> None:
             log.warning("image jobs will be tried again in a minute: %s", error)
         finally:
             _alone.release()
+
+
+process_image_jobs = huey.task(name="process_image_jobs")(run_pending)
+huey.periodic_task(crontab(), name="process_image_jobs_each_minute")(run_pending)
 
 
 def _carry_out(job: ImageJob) -> None:

@@ -60,7 +60,7 @@ class Images:
             raise Unavailable("no guest kernel is installed in the data folder; run `fumehood init`") from None
 
     def install_guest(self, source: Path, key: str, base: Path, base_digest: str) -> None:
-        """Makes the BOOT_FILES in `source` the current ones, and adds the image `base`. Quick when nothing changed."""
+        """Make the BOOT_FILES in `source` the current ones, and add the image `base`. Quick when nothing changed."""
         target = self.folder / f"guest-{key}"
         with tempfile.TemporaryDirectory(dir=self.folder, prefix=".partial-") as name:
             partial = Path(name)

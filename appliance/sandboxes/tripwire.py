@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 
+from appliance.audit import batches
 from appliance.sandboxes.models import DeniedDestination, Sandbox
 from appliance.sandboxes.states import UNFINISHED
 from appliance.store.transactions import snapshot, write_lock
@@ -27,6 +28,4 @@ def prune() -> None:
         counted = set(DeniedDestination.objects.values_list("sandbox", flat=True).distinct())
         ended = counted.difference(Sandbox.objects.filter(state__in=UNFINISHED).values_list("id", flat=True))
     for sandbox in ended:
-        while ids := list(DeniedDestination.objects.filter(sandbox=sandbox).values_list("pk", flat=True)[:_BATCH]):
-            with write_lock():
-                DeniedDestination.objects.filter(pk__in=ids).delete()
+        batches.delete(DeniedDestination.objects.filter(sandbox=sandbox))
