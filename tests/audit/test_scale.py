@@ -1,8 +1,10 @@
 """Transactions stay small and pages read little, whatever the size of the site or of the trail."""
 
 from contextlib import contextmanager
+from datetime import UTC, datetime
 
 import pytest
+from django.contrib.sessions.models import Session
 from django.db import connection
 
 from appliance.access import accounts, roles
@@ -46,6 +48,18 @@ def test_large_events_are_deleted_a_few_at_a_time(written):
     chain.append([{"kind": "config.changed", "after": "x" * 600_000}] * 6)
     assert batches.delete(Event.objects.all(), "path", "detail") == 6
     assert written == [2, 2, 2]
+
+
+def test_signing_in_clears_expired_sessions_in_batches(db, written):
+    password, _ = accounts.ensure_admin()
+    long_ago = datetime(2020, 1, 1, tzinfo=UTC)
+    Session.objects.bulk_create(Session(session_key=f"old{number}", expire_date=long_ago) for number in range(600))
+    first = Console()
+    first.sign_in("admin", password)
+    Console().sign_in("admin", password)
+    assert written == [250, 250, 100]
+    assert Session.objects.count() == 2
+    assert first.is_in()
 
 
 def test_a_group_that_is_dismissed_while_it_is_tallied_does_not_come_back_whole(admin, monkeypatch):

@@ -7,15 +7,17 @@ from django.conf import settings
 from django.contrib import auth
 from django.contrib.auth.forms import AuthenticationForm
 from django.contrib.auth.views import LoginView
+from django.contrib.sessions.models import Session
 from django.http import HttpRequest, HttpResponse, HttpResponseBase
 from django.shortcuts import redirect, render
 from django.urls import path, reverse
+from django.utils import timezone
 from django.utils.http import url_has_allowed_host_and_scheme
 from django.views.decorators.http import require_POST
 
 from appliance.access.callers import Caller
 from appliance.access.models import Account, Kind
-from appliance.audit import chain
+from appliance.audit import batches, chain
 from appliance.errors import Invalid, TooMany
 from webui.console import authenticator, flows, forms, gate, guesses
 from webui.console.pages import FORM, Request, page
@@ -43,7 +45,7 @@ class SignIn(LoginView):
 
     def form_valid(self, form: AuthenticationForm) -> HttpResponse:
         self.request.session.flush()  # Nothing carries over, least of all an earlier second factor.
-        self.request.session.clear_expired()
+        batches.delete(Session.objects.filter(expire_date__lt=timezone.now()), "session_data")
         account: Any = form.get_user()
         if not authenticator.device_of(account):
             _record_entry(Caller(account, source=gate.address(self.request)), "password")
