@@ -1,5 +1,6 @@
 """Folds new events into the small tables behind the charts and the inbox, away from the gateway's path."""
 
+import itertools
 from collections import Counter
 from contextlib import suppress
 from datetime import datetime
@@ -158,6 +159,9 @@ def _upsert(table: str, fixed: str, rows: Rows, **merged: str) -> None:
         f'"{name}" = ' + _MERGES[how].format(old=f'audit_{table}."{name}"', new=f'excluded."{name}"')
         for name, how in merged.items()
     )
-    insert = f"INSERT INTO audit_{table} ({', '.join(names)}) VALUES ({', '.join(['%s'] * len(names))})"
-    with connection.cursor() as cursor:
-        cursor.executemany(f"{insert} ON CONFLICT ({names[0]}) DO UPDATE SET {updates}", rows)
+    # One statement, since after each one this thread would wait for the interpreter again while it holds the lock.
+    values = ", ".join([f"({', '.join(['%s'] * len(names))})"] * len(rows))
+    insert = f"INSERT INTO audit_{table} ({', '.join(names)}) VALUES {values}"
+    if rows:
+        with connection.cursor() as cursor:
+            cursor.execute(f"{insert} ON CONFLICT ({names[0]}) DO UPDATE SET {updates}", [*itertools.chain(*rows)])

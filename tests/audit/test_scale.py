@@ -44,6 +44,18 @@ def test_a_scan_of_hosts_is_tallied_and_muted_in_small_transactions(admin, coder
     assert max(written) < 1000
 
 
+def test_tallying_takes_a_few_statements_however_many_rows_it_writes(db):
+    chain.append(denial(f"h{number}.vendor.test") for number in range(tallies.MOST_ROWS))
+    statements = []
+    connection.connection.set_trace_callback(statements.append)
+    try:
+        tallies.try_to_catch_up()
+    finally:
+        connection.connection.set_trace_callback(None)
+    assert Denial.objects.count() == tallies.MOST_ROWS
+    assert len(statements) < 50
+
+
 def test_large_events_are_deleted_a_few_at_a_time(written):
     chain.append([{"kind": "config.changed", "after": "x" * 600_000}] * 6)
     assert batches.delete(Event.objects.all(), "path", "detail") == 6
