@@ -131,6 +131,8 @@ def _cause(error: OSError, destination: Destination) -> str:
     alert = getattr(error, "reason", None) or ""
     if alert.endswith(("ALERT_CERTIFICATE_REQUIRED", "ALERT_BAD_CERTIFICATE")):
         return _WANTS_CERTIFICATE
+    if alert == "APPLICATION_DATA_AFTER_CLOSE_NOTIFY":
+        return _ANSWERS
     if alert.endswith("ALERT_HANDSHAKE_FAILURE"):
         return "the receiver refused the TLS handshake; it may demand a client certificate, or other ciphers"
     if isinstance(error, BrokenPipeError | ConnectionResetError | ssl.SSLEOFError) or error.errno == errno.ENOTCONN:
