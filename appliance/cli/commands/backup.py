@@ -94,8 +94,10 @@ def _settle(layout: Layout) -> None:
     from appliance.sandboxes.models import Sandbox
     from appliance.sandboxes.states import UNFINISHED, State
     from appliance.store.models import Setting
+    from appliance.store.transactions import write_lock
 
-    Setting.write("draining", False)  # An upgrade takes its backup while drained.
+    with write_lock():
+        Setting.write("draining", False)  # An upgrade takes its backup while drained.
     # What was waiting when the backup was taken has probably run since, and must not run twice.
     for work in list(Sandbox.objects.filter(state__in=UNFINISHED)):
         if work.is_task or not work.started_at:
