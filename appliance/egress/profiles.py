@@ -113,14 +113,6 @@ def save(caller: Caller, name: str, document: dict[str, Any], version: int | Non
     return plans.carry_out(caller, lambda plan: _stage(plan, drafts, {name: ""}, version)[0])
 
 
-@guarded
-def save_all(caller: Caller, documents: Mapping[str, dict[str, Any]]) -> list[Change]:
-    """Save profiles that may include each other. A fault's field starts with its profile's name."""
-    caller.require("profiles.manage")
-    changes.each(documents, lambda _, document: schemas.validate(document, SCHEMA))
-    return plans.carry_out(caller, lambda plan: stage_all(plan, documents))
-
-
 def stage_all(plan: Plan, documents: Mapping[str, dict[str, Any]]) -> list[Change]:
     """Add the saving of profiles to `plan`. The documents fit SCHEMA."""
     drafts = dict(zip(documents, changes.each(documents, _draft), strict=True))

@@ -9,6 +9,7 @@ from appliance.errors import Conflict, Forbidden, Invalid
 from appliance.site import sections
 from appliance.store import generation
 from tests.accounts import make_caller
+from tests.egress.support import save_profiles
 
 
 def allowed(name):
@@ -41,7 +42,7 @@ def test_include_unites_rules_and_networks_and_follows_changes(admin):
 
 
 def test_a_cycle_is_refused(admin):
-    profiles.save_all(admin, {"a": {}, "b": {"include": ["a"]}, "c": {"include": ["b"]}})
+    save_profiles(admin, {"a": {}, "b": {"include": ["a"]}, "c": {"include": ["b"]}})
     with pytest.raises(Invalid, match="cycle: a -> c -> b -> a"):
         profiles.save(admin, "a", {"include": ["c"]})
 
@@ -100,7 +101,7 @@ def test_a_profile_in_use_is_not_deleted(admin, coder):
 
 
 def test_an_agent_cannot_edit_the_rules_that_it_runs_under(admin):
-    profiles.save_all(admin, {"inner": {}, "own": {"include": ["inner"]}})
+    save_profiles(admin, {"inner": {}, "own": {"include": ["inner"]}})
     agent = make_caller("editor", {"permissions": ["tasks.submit", "profiles.manage"], "profiles": ["own"]})
     for name in ("own", "inner"):
         with pytest.raises(Forbidden, match='changes profile "own"'):

@@ -14,6 +14,7 @@ from appliance.sandboxes import lifecycle, tripwire
 from appliance.sandboxes.models import Sandbox
 from appliance.store.transactions import write_lock
 from tests.accounts import make_caller
+from tests.egress.support import save_profiles
 
 HOST = "https://git.corp.example"
 SECRET_PART = f"{HOST}/private"
@@ -66,7 +67,7 @@ def test_a_change_to_a_shared_profile_is_read_and_compiled_once_for_all_sandboxe
     rules = [f"https://host{number}.example" for number in range(200)]
     names = [f"team{number}" for number in range(8)]
     profiles.save(system, "shared", {"allow": rules})
-    profiles.save_all(system, {name: {"include": ["shared"], "allow": [f"{name}.example"]} for name in names})
+    save_profiles(system, {name: {"include": ["shared"], "allow": [f"{name}.example"]} for name in names})
     for name in names:
         run(make_caller(name, {"permissions": ["sandboxes.create"], "profiles": [name], "images": ["base"]}), name)
     profiles.save(system, "shared", {"allow": rules, "deny": [rules[0]]})

@@ -17,6 +17,7 @@ from appliance.policy import profiles as compiler
 from appliance.sandboxes.models import Upload
 from appliance.site import sections
 from appliance.site.apply import apply
+from tests.egress.support import save_profiles
 from tests.site.large import as_file, many_agents, shared_profile
 
 pytestmark = pytest.mark.django_db(transaction=True)
@@ -141,7 +142,7 @@ def test_a_checked_change_is_held_to_its_token_up_to_the_write(admin, meanwhile)
 
 
 def test_two_changes_cannot_make_a_cycle_or_open_a_tunnel_together(admin, meanwhile):
-    profiles.save_all(admin, {"a": {}, "b": {}, "both": {"include": ["a", "b", "registries"]}})
+    save_profiles(admin, {"a": {}, "b": {}, "both": {"include": ["a", "b", "registries"]}})
     tunnel = {"allow": ["tcp://db.example:443"]}
     for other, mine, words in [
         (lambda: profiles.save(admin, "b", {"include": ["a"]}), {"include": ["b"]}, "cycle"),
