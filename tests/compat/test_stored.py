@@ -21,14 +21,14 @@ from tests.machines.launchers import eventually
 from tests.system.appliance import Api, Appliance
 from tests.upstreams import Authority, Server
 
-pytestmark = [pytest.mark.vm, pytest.mark.slow]
+pytestmark = pytest.mark.slow
 CASES = [(record, source) for record in RECORDS for source in ("folder", "backup")]
 
 
 @pytest.fixture(scope="module", params=CASES, ids=lambda case: f"{case[0].name}-{case[1]}")
 def site(request):
     record, source = request.param
-    appliance, forwarded = Appliance(POOL_SIZE=0), []
+    appliance, forwarded = Appliance(real_vms=False), []
     if source == "folder":
         stored.unpack(record, appliance.layout)
     else:

@@ -9,12 +9,12 @@ from tests.soak import scenarios
 from tests.soak.rig import Rig
 from tests.system.appliance import Appliance
 
-pytestmark = pytest.mark.vm
+pytestmark = pytest.mark.slow
 
 
 @pytest.fixture(scope="module")
-def rig():
-    with scenarios.faked_clock(Appliance(POOL_SIZE=1, DATABASE_WAIT=4)) as appliance:
+def rig(real_vms):
+    with scenarios.faked_clock(Appliance(real_vms=real_vms, POOL_SIZE=1, DATABASE_WAIT=4)) as appliance:
         rig = Rig(appliance, seed=1, agents=3)
         with rig.service:
             yield rig
@@ -25,10 +25,10 @@ def rig():
     [
         ("calm", 12),
         ("survival", 0),
-        ("random_kills", 9),
         ("kill_everything", 6),
-        ("held_lock", 2),
         ("stepped_clock", 1),
+        pytest.param("random_kills", 9, marks=pytest.mark.vm),
+        pytest.param("held_lock", 2, marks=pytest.mark.vm),
     ],
 )
 def test_scenario(rig, name, tasks):
@@ -39,5 +39,6 @@ def test_the_worker_is_killed_at_each_step(rig):
     scenarios.kills_at_each_step(rig, 0, ["worker"])
 
 
+@pytest.mark.vm
 def test_a_full_disk():
     subprocess.run([sys.executable, "-m", "tests.soak", "full_disk", "--tasks=50", "--agents=1"], check=True)

@@ -7,7 +7,7 @@ from pathlib import Path
 
 import pytest
 
-pytestmark = pytest.mark.vm
+pytestmark = pytest.mark.slow
 
 
 def test_the_first_example_submits_a_task_and_reads_its_result(appliance):

@@ -11,7 +11,7 @@ import pytest
 from tests.machines.launchers import eventually
 from tests.system.appliance import Appliance
 
-pytestmark = pytest.mark.vm
+pytestmark = pytest.mark.slow
 
 
 def one_line(done):
@@ -62,6 +62,7 @@ def test_interrupting_run_cancels_its_task(appliance):
         assert b"cancelled" in run.stderr.read()
 
 
+@pytest.mark.vm
 def test_doctor_names_the_runtime(appliance):
     done = appliance.cli("doctor")
     runtime = appliance.launcher.status().runtime
@@ -94,6 +95,7 @@ def test_a_full_disk_is_named(appliance, tmp_path):
     assert "No space left" in one_line(subprocess.run(command, env=appliance.env, capture_output=True))
 
 
+@pytest.mark.vm
 def test_the_demo_runs_and_ctrl_c_leaves_nothing():
     with Appliance("--demo", cold=True, POOL_SIZE=1) as demo:
         eventually(lambda: "try in another terminal" in demo.log or "failed" in demo.log)

@@ -1,4 +1,4 @@
-"""Real clients in a real guest, with no flags, against real servers behind the gateway."""
+"""Real clients on the real image, with no flags, against real servers behind the gateway."""
 
 import json
 import socket
@@ -13,7 +13,7 @@ from tests.system.appliance import Appliance
 from tests.upstreams import Authority, Upstream, repositories
 from tests.upstreams.clients import packed_clients
 
-pytestmark = pytest.mark.vm
+pytestmark = pytest.mark.slow
 
 SECRETS = {"llm-key": "sk-live-93b1f07c", "git-token": "git-5d2e88a1", "mirror-login": "mirror-07c4be62"}
 
@@ -55,7 +55,7 @@ def database(tmp_path_factory):
 
 
 @pytest.fixture(scope="module")
-def site(tmp_path_factory, database):
+def site(tmp_path_factory, database, real_vms):
     """An appliance of its own, since mirrors are for a whole site, with one sandbox."""
     scratch, ca, files = tmp_path_factory.mktemp("clients"), Authority(), {}
     subprocess.run(["git", "init", "--quiet", "--bare", "-b", "main", scratch / "team/app.git"], check=True)
@@ -70,7 +70,7 @@ def site(tmp_path_factory, database):
         Upstream(ca.context("git.corp.example"), git_login) as git,
         Upstream(ca.context("mirror.corp.example"), packages) as mirror,
         Upstream(None, packages) as plain_mirror,
-        Appliance() as appliance,
+        Appliance(real_vms=real_vms) as appliance,
     ):
         llm_url, git_url = f"https://llm.corp.example:{llm.port}/v1", f"https://git.corp.example:{git.port}/team"
         secure, plain = f"https://mirror.corp.example:{mirror.port}", f"http://mirror.corp.example:{plain_mirror.port}"
@@ -127,6 +127,7 @@ def python(site):
     return lambda script: site.run(["python3", "-c", script], env={"PYTHONPATH": "/home/user/clients"})
 
 
+@pytest.mark.vm
 def test_curl(site):
     assert site.run('curl -sS "$OPENAI_BASE_URL/models"') == "welcome"
     assert "Fumehood denied this request to https://elsewhere.example" in site.run("curl -sS https://elsewhere.example")
@@ -138,6 +139,7 @@ def test_nodes_fetch(site):
     assert site.run(["node", "-e", script]) == "welcome\n"
 
 
+@pytest.mark.vm
 def test_git_clones_under_git_fetch_and_pushes_only_under_git_push(site):
     assert site.run('git clone -q "$TEAM/app.git" && cat app/README') == "hello\n"
     # More than git's buffer, so that it sends a chunked request.

@@ -16,7 +16,7 @@ from e2b import AsyncSandbox, FilesystemEventType, FileType, PtySize, Sandbox, S
 from tests.machines.launchers import eventually
 from tests.upstreams.servers import Upstream
 
-pytestmark = pytest.mark.vm
+pytestmark = pytest.mark.slow
 
 SH = ["/bin/sh", "-c"]  # Quicker under emulation than the SDK's login shell.
 
@@ -100,6 +100,7 @@ def test_get_host_names_nothing_outside_the_site(box):
         assert sandbox.get_host(8000) == f"8000-{box.sandbox_id}.fumehood.invalid"
 
 
+@pytest.mark.vm
 def test_resume_and_fork_keep_the_timeout_and_zero_expires_at_once(site):
     with Sandbox.create(timeout=2500) as sandbox:
         sandbox.pause()
@@ -113,6 +114,7 @@ def test_resume_and_fork_keep_the_timeout_and_zero_expires_at_once(site):
         assert sandbox.get_info().end_at - datetime.now(UTC) < timedelta(seconds=101)
 
 
+@pytest.mark.vm
 def test_a_timeout_raises_and_kills(box):
     with pytest.raises(e2b.TimeoutException):
         box.commands.run("sleep 1000", timeout=1, shell=SH)
@@ -153,6 +155,7 @@ def test_background_commands_are_listed_fed_rejoined_and_killed(box):
         box.commands.connect(999_999)
 
 
+@pytest.mark.vm
 def test_a_terminal(box):
     terminal, screen = box.pty.create(PtySize(rows=24, cols=80)), []
     box.pty.resize(terminal.pid, PtySize(rows=50, cols=132))
@@ -240,6 +243,7 @@ def test_network_options_narrow_the_profile_and_never_widen_it(site, options, st
         assert sandbox.commands.run(command, shell=SH).stdout.split() == statuses
 
 
+@pytest.mark.vm
 def test_list_info_timeout_pause_resume_fork_and_kill(box):
     sandbox = Sandbox.create(timeout=600, metadata={"job": "life"}, lifecycle={"on_timeout": "pause"})
     try:
@@ -279,6 +283,7 @@ def test_list_info_timeout_pause_resume_fork_and_kill(box):
             call()
 
 
+@pytest.mark.vm
 def test_the_async_sdk(site):
     async def scenario():
         async with await AsyncSandbox.create() as sandbox:

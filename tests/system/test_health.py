@@ -11,7 +11,7 @@ import pytest
 
 from tests.machines.launchers import eventually
 
-pytestmark = pytest.mark.vm
+pytestmark = pytest.mark.slow
 
 
 def problems(appliance):

@@ -1,4 +1,4 @@
-"""Imported and built images in real VMs, by way of the command line."""
+"""Imported and built images, by way of the command line."""
 
 import platform
 import shutil
@@ -11,7 +11,7 @@ from appliance.errors import Forbidden
 from tests.images.archives import config_of, entry, folder, hardlink, oci_archive, saved, symlink, tar
 from tests.machines.launchers import eventually
 
-pytestmark = pytest.mark.vm
+pytestmark = pytest.mark.slow
 PROGRAM = '#include <stdio.h>\nint main(void) { return puts("hello from musl") < 0; }'
 SETTINGS = {"Env": ["PATH=/opt/bin:/bin", "GREETING=hi there"], "User": "app", "WorkingDir": "/srv"}
 
@@ -45,6 +45,7 @@ def leftovers(appliance):
     return list(appliance.layout.uploads.glob("image-*"))
 
 
+@pytest.mark.vm
 def test_an_image_is_imported_run_replaced_built_on_and_removed(appliance, layers, tmp_path):
     admin = appliance.admin
     (tmp_path / "musl.tar").write_bytes(oci_archive((layers, config_of(layers, **SETTINGS))))

@@ -8,7 +8,7 @@ import pytest
 
 from appliance.errors import Conflict, Forbidden
 
-pytestmark = pytest.mark.vm
+pytestmark = pytest.mark.slow
 
 DATA = random.Random(1).randbytes(17 << 20)  # More than one piece, message or buffer anywhere on the way.
 DIGEST = f"{hashlib.md5(DATA).hexdigest()}  -\n"
@@ -42,6 +42,7 @@ def test_only_its_owner_sends_input_to_a_task_that_asked_for_it(appliance, servi
         agent.request("POST", f"tasks/{id}/stdin/", content=b"late")
 
 
+@pytest.mark.vm
 def test_a_command_that_reads_late_gets_all_its_input_by_the_api_and_the_cli(appliance, service, sandbox):
     agent = service.agent
     command = agent.execute(sandbox, LATE_READER, background=True, stdin=True)["id"]
@@ -55,6 +56,7 @@ def test_a_command_that_reads_late_gets_all_its_input_by_the_api_and_the_cli(app
     assert (done.stdout.decode(), done.stderr) == (DIGEST, b"")
 
 
+@pytest.mark.vm
 def test_running_out_of_memory_is_named_with_the_size(appliance, service, sandbox):
     for way in (["run"], ["sandbox", "exec", sandbox]):
         done = appliance.cli(*way, "--", "tail", "/dev/zero", token=service.agent.token)

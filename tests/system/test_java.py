@@ -10,7 +10,7 @@ import pytest
 
 from tests.images.archives import saved
 
-pytestmark = pytest.mark.vm
+pytestmark = pytest.mark.slow
 
 FETCH = """
 class Fetch {

@@ -11,7 +11,7 @@ from tests.machines.launchers import eventually
 from tests.system.appliance import FUMEHOOD
 from tests.upstreams.servers import Upstream
 
-pytestmark = pytest.mark.vm
+pytestmark = pytest.mark.slow
 
 
 @pytest.fixture(scope="module")

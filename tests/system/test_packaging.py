@@ -7,10 +7,10 @@ from pathlib import Path
 
 import pytest
 
-from tests.system.appliance import Appliance
+from tests.system.appliance import WITHOUT_VMS, Appliance
 from tests.system.example import run_example
 
-pytestmark = pytest.mark.vm
+pytestmark = pytest.mark.slow
 
 CHECKOUT = Path(__file__).parents[2]
 
@@ -27,6 +27,7 @@ def install(source, folder):
     return [folder / "bin" / "fumehood"]
 
 
+@pytest.mark.vm
 def test_a_wheel_runs_the_example_and_serves_the_console(tmp_path):
     build = [sys.executable, "-m", "build", "--wheel", "--no-isolation", "--outdir", tmp_path, CHECKOUT]
     subprocess.run(build, check=True, capture_output=True)
@@ -36,5 +37,7 @@ def test_a_wheel_runs_the_example_and_serves_the_console(tmp_path):
 
 
 def test_an_install_from_git_runs_the_example(tmp_path):
-    with Appliance(command=install(f"git+{CHECKOUT.as_uri()}", tmp_path / "env")) as appliance:
+    [fumehood] = install(f"git+{CHECKOUT.as_uri()}", tmp_path / "env")
+    assert subprocess.check_output([fumehood, "--version"]).startswith(b"fumehood ")
+    with Appliance(command=[fumehood.with_name("python"), *WITHOUT_VMS[1:]], real_vms=False) as appliance:
         run_example(appliance)

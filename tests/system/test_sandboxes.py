@@ -1,4 +1,4 @@
-"""Long-lived sandboxes through the REST API and the command line, in real VMs."""
+"""Long-lived sandboxes through the REST API and the command line."""
 
 import contextlib
 import os
@@ -14,7 +14,7 @@ from appliance.errors import Conflict, Forbidden, NotFound
 from tests.machines.launchers import eventually
 from tests.system.appliance import Appliance
 
-pytestmark = pytest.mark.vm
+pytestmark = pytest.mark.slow
 
 COUNTER = "n=0; while read line; do n=$((n + 1)); echo $n > count; done"
 
@@ -54,6 +54,7 @@ def test_commands_share_a_workspace_and_are_events(agent):
     ]
 
 
+@pytest.mark.vm
 def test_background_commands_take_input_and_signals(agent):
     id = agent.sandbox()
     commands = f"sandboxes/{id}/commands/"
@@ -84,6 +85,7 @@ def test_the_deadline_moves_and_ends_it(agent):
     eventually(lambda: agent.get(f"sandboxes/{id}/")["state"] == "timed_out")
 
 
+@pytest.mark.vm
 def test_a_paused_sandbox_holds_no_vm_and_survives_a_restart(appliance, agent, service):
     id = agent.sandbox()
     counter = agent.execute(id, COUNTER, background=True, stdin=True)["id"]
@@ -103,6 +105,7 @@ def test_a_paused_sandbox_holds_no_vm_and_survives_a_restart(appliance, agent, s
     eventually(lambda: not appliance.launcher.snapshots())
 
 
+@pytest.mark.vm
 def test_forks_are_independent_copies(agent, service):
     parent = agent.sandbox()
     counter = agent.execute(parent, COUNTER, background=True, stdin=True)["id"]
@@ -118,8 +121,8 @@ def test_forks_are_independent_copies(agent, service):
 
 @pytest.fixture
 def narrow():
-    """Its limit gives one account a hundred streams. Each further one slows an emulated guest."""
-    with Appliance(STREAMS=134) as appliance:
+    """Its limit gives one account a hundred streams."""
+    with Appliance(real_vms=False, STREAMS=134) as appliance:
         yield appliance
 
 

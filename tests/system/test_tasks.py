@@ -1,4 +1,4 @@
-"""Tasks through the REST API, in real VMs."""
+"""Tasks through the REST API."""
 
 import base64
 import io
@@ -10,7 +10,7 @@ import pytest
 from appliance.errors import NotFound
 from tests.machines.launchers import eventually
 
-pytestmark = pytest.mark.vm
+pytestmark = pytest.mark.slow
 
 
 @pytest.fixture(scope="module")
@@ -23,6 +23,7 @@ def artifacts(agent, id):
     return {name: agent.request("GET", f"tasks/{id}/artifacts/{name}").content for name in names}
 
 
+@pytest.mark.vm
 def test_a_task_runs_as_user_at_home_and_keeps_its_record(agent):
     result = agent.run('id -un; pwd; echo "$A"; echo oops >&2; exit 3', env={"A": "b c"}, labels={"job": "7"})
     assert (result.stdout, result.stderr) == ("user\n/home/user\nb c\n", "oops\n")
@@ -44,6 +45,7 @@ def test_a_task_runs_as_user_at_home_and_keeps_its_record(agent):
         ("sleep 300 & disown", "succeeded", 0, ""),
     ],
 )
+@pytest.mark.vm
 def test_how_a_command_ends(agent, command, state, code, said):
     result = agent.run(command)
     assert (result.state, result.task["exit_code"]) == (state, code)
@@ -84,12 +86,14 @@ def test_a_damaged_tar_is_named_and_the_command_does_not_run(agent):
     assert "'repo' could not be put in place" in result.task["error"]
 
 
+@pytest.mark.vm
 def test_a_timeout_keeps_output_and_artifacts(agent):
     result = agent.run("echo half > part; echo begun; trap '' TERM; sleep 300", timeout=3, artifacts=["part"])
     assert (result.state, result.task["exit_code"], result.stdout) == ("timed_out", None, "begun\n")
     assert artifacts(agent, result.id) == {"part": b"half\n"}
 
 
+@pytest.mark.vm
 def test_a_cancel_keeps_output_and_artifacts(agent):
     id = agent.submit("echo half > part; echo begun; sleep 300", artifacts=["part"])
     agent.await_output(id, "begun")
@@ -116,6 +120,7 @@ def test_work_beyond_the_concurrency_waits_without_holding_others_up(appliance, 
     assert single.result(second).state == "succeeded"
 
 
+@pytest.mark.vm
 class TestHostileGuests:
     @pytest.fixture(autouse=True)
     def the_next_task_runs_and_nothing_is_left(self, appliance, agent):
