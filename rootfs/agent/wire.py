@@ -76,6 +76,10 @@ class Wire:
         except OSError:
             raise Hangup from None
 
+    def raw(self) -> socket.socket:
+        """The connection itself, for a call after whose reply there are no more frames."""
+        return self._connection
+
     def _exactly(self, size: int) -> bytes:
         try:
             data = self._reader.read(size)

@@ -2,7 +2,14 @@
 
 from appliance.machines.guest.abilities import Ability
 from appliance.machines.guest.client import MAX_OUTPUT_BYTES, Guest
-from appliance.machines.guest.errors import DiskFull, GuestFault, GuestMisbehaved, GuestUnreachable, OldAgent
+from appliance.machines.guest.errors import (
+    DiskFull,
+    GuestFault,
+    GuestMisbehaved,
+    GuestUnreachable,
+    NothingListens,
+    OldAgent,
+)
 from appliance.machines.guest.replies import Change, Command, Entry, Exit, Output
 from appliance.machines.guest.wire import Download
 
@@ -19,6 +26,7 @@ __all__ = [
     "GuestFault",
     "GuestMisbehaved",
     "GuestUnreachable",
+    "NothingListens",
     "OldAgent",
     "Output",
 ]

@@ -9,3 +9,4 @@ class Ability(Enum):
     PARTIAL_INPUT = "say how much input a command has taken"
     LINKS = "keep symbolic links among artifacts"
     STAND_IN_RANGE = "use another range of stand-in addresses"
+    PORTS = "open a connection to a port"

@@ -2,26 +2,24 @@
 
 import os
 import socket
-import threading
 import time
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from contextlib import contextmanager
-from typing import Any, Self
+from collections.abc import Iterable, Mapping, Sequence
+from typing import Any
 
 from appliance.errors import Conflict
 from appliance.machines.guest.abilities import Ability
+from appliance.machines.guest.connections import LONGEST_DISK_JOB, Connections
 from appliance.machines.guest.errors import GuestUnreachable, OldAgent
-from appliance.machines.guest.replies import Change, Command, Entry, Exit, Fields, Output
-from appliance.machines.guest.wire import CHUNK, MAX_DOCUMENT, Download, Wire
+from appliance.machines.guest.replies import Change, Command, Entry, Exit, Output
+from appliance.machines.guest.wire import CHUNK, MAX_DOCUMENT, Download
 
 MAX_OUTPUT_BYTES = 64 << 20
 MAX_ENTRIES = 10_000
 _MAX_COMMANDS = 1024
 _MAX_CHANGES = 1000
-_LONGEST_DISK_JOB = 120.0
 
 
-class Guest:
+class Guest(Connections):
     """A blocking, thread-safe client of one VM's agent.
 
     Each call opens a connection. Inside `with guest:` calls reuse one, which is faster; do not keep the block open
@@ -32,25 +30,7 @@ class Guest:
     `prepare`, else at the user's home; `~/` is that home. Errors of `connect` that are not `OSError`s pass through.
     """
 
-    def __init__(self, connect: Callable[[], socket.socket], patience: float = 30.0) -> None:
-        self._connect = connect
-        self._patience = patience
-        self._lock = threading.Lock()
-        self._holders = 0
-        self._idle: Wire | None = None
-        self._abilities: list[str] | None = None
-
-    def __enter__(self) -> Self:
-        with self._lock:
-            self._holders += 1
-        return self
-
-    def __exit__(self, *_: object) -> None:
-        with self._lock:
-            self._holders -= 1
-            if not self._holders and self._idle:
-                self._idle.close()
-                self._idle = None
+    _abilities: list[str] | None = None
 
     # The machine
 
@@ -88,7 +68,7 @@ class Guest:
 
     def warm_up(self) -> None:
         """Run the start-up paths once: before a template's snapshot, and (much more briefly) in a pooled clone."""
-        self._call("warm_up", wait=_LONGEST_DISK_JOB)
+        self._call("warm_up", wait=LONGEST_DISK_JOB)
 
     def prepare(
         self,
@@ -274,12 +254,12 @@ class Guest:
         return Entry.parse(self._call("mkdir", path=path, user=user)[0])
 
     def move(self, source: str, destination: str, *, user: str | None = None) -> Entry:
-        fields, _ = self._call("move", wait=_LONGEST_DISK_JOB, source=source, destination=destination, user=user)
+        fields, _ = self._call("move", wait=LONGEST_DISK_JOB, source=source, destination=destination, user=user)
         return Entry.parse(fields)
 
     def remove(self, path: str, *, user: str | None = None) -> None:
         """Remove a file, or a folder with all that is in it."""
-        self._call("remove", wait=_LONGEST_DISK_JOB, path=path, user=user)
+        self._call("remove", wait=LONGEST_DISK_JOB, path=path, user=user)
 
     def glob(
         self,
@@ -330,66 +310,23 @@ class Guest:
     def unwatch(self, watcher_id: str) -> None:
         self._call("unwatch", id=watcher_id)
 
-    # Connections
+    # Ports
 
-    def _call(
-        self, call: str, data: bytes = b"", *, wait: float = 0.0, longest: int = 1 << 16, **arguments: object
-    ) -> tuple[Fields, bytes]:
-        with self._wire() as wire:
-            wire.send({"call": call, **arguments}, data, self._patience)
-            return wire.reply(wait + self._patience, longest)
+    def open_port(self, port: int) -> socket.socket:
+        """Return a blocking socket that leads to a TCP port on the guest's loopback, or raise `NothingListens`.
 
-    def _upload(self, call: str, content: bytes | Iterable[bytes], **arguments: object) -> Fields:
-        with self._wire() as wire:
-            wire.send({"call": call, **arguments}, b"", self._patience)
-            try:
-                for piece in [content] if isinstance(content, bytes) else content:
-                    for at in range(0, len(piece), CHUNK):
-                        wire.send(None, memoryview(piece)[at : at + CHUNK], self._patience)
-                        # The agent speaks early only to refuse, and then there is no use in sending the rest.
-                        if wire.has_news():
-                            raise wire.reply(self._patience)[0].bad("reply")
-                wire.send({}, b"", self._patience)
-            except GuestUnreachable:
-                if wire.has_news():
-                    wire.reply(1.0)
-                raise
-            return wire.reply(self._patience + _LONGEST_DISK_JOB)[0]
-
-    def _download(self, call: str, name: str, limit: int, **arguments: object) -> Download:
+        The caller closes it, and bounds what it reads. When either end stops sending, both directions end, since
+        Firecracker's vsock has no half-close. A snapshot of the VM breaks it.
+        """
+        self.require(Ability.PORTS)
         wire = self._take()
         try:
-            wire.send({"call": call, **arguments}, b"", self._patience)
-            size = wire.reply(self._patience)[0].integer("size")
+            wire.send({"call": "open_port", "port": port}, b"", self._patience)
+            wire.reply(self._patience)
         except BaseException:
             wire.close()
             raise
-        return Download(wire, name, size, limit, self._patience, self._release)
-
-    @contextmanager
-    def _wire(self) -> Iterator[Wire]:
-        wire = self._take()
-        try:
-            yield wire
-        except BaseException:
-            wire.close()
-            raise
-        self._release(wire)
-
-    def _take(self) -> Wire:
-        with self._lock:
-            wire, self._idle = self._idle, None
-        try:
-            return wire or Wire(self._connect())
-        except OSError as error:
-            raise GuestUnreachable(f"the sandbox's agent cannot be reached: {error.strerror or error}") from None
-
-    def _release(self, wire: Wire) -> None:
-        with self._lock:
-            if self._holders and self._idle is None:
-                self._idle = wire
-                return
-        wire.close()
+        return wire.detach()
 
 
 def _pace(began: float, wait: float) -> None:

@@ -1,7 +1,7 @@
 """Tells a guest that is broken from a guest that rightly says no.
 
 A `GuestFault` means that the outcome of the call is unknown. Any other `Problem` is a working agent's answer:
-`NotFound`, `Conflict`, `Invalid`, `TooMany` or `DiskFull`.
+`NotFound`, `Conflict`, `Invalid`, `TooMany`, `DiskFull` or `NothingListens`.
 """
 
 from appliance.errors import Conflict, Invalid, NotFound, Problem, TooLarge, TooMany, Unavailable
@@ -30,12 +30,19 @@ class DiskFull(TooLarge):
     code = "sandbox_disk_full"
 
 
+class NothingListens(Problem):
+    """No program in the guest took a connection to the port."""
+
+    status, code = 502, "nothing_listens"
+
+
 _REFUSALS: dict[str, type[Problem]] = {
     "not_found": NotFound,
     "conflict": Conflict,
     "invalid": Invalid,
     "too_many": TooMany,
     "disk_full": DiskFull,
+    "nothing_listens": NothingListens,
 }
 
 

@@ -30,6 +30,11 @@ class Wire:
     def close(self) -> None:
         self._connection.close()
 
+    def detach(self) -> socket.socket:
+        """Return the connection, for a call after which it carries raw bytes."""
+        self._connection.settimeout(None)
+        return self._connection
+
     def send(self, document: Mapping[str, object] | None, data: bytes | memoryview, timeout: float) -> None:
         head = b"" if document is None else json.dumps(document, separators=(",", ":")).encode()
         if len(head) > MAX_DOCUMENT:
