@@ -62,14 +62,25 @@ def digest(digits: str) -> str:
 
 def authenticate(text: str, source: str = "") -> Caller:
     """Raises Unauthenticated, RateLimited (with `retry_after`), or Forbidden for a suspended or deactivated account."""
+    return admit(find(text), source)
+
+
+def find(text: str) -> Token | None:
     match = _TOKEN.fullmatch(text.strip())
     with nullcontext() if concurrency.is_urgent() else _lookup:
-        token = Token.objects.select_related("account__role").filter(digest=digest(match[1])).first() if match else None
-    return admit(token, source)
+        return Token.objects.select_related("account__role").filter(digest=digest(match[1])).first() if match else None
 
 
 def admit(token: Token | None, source: str = "") -> Caller:
     """The rest of `authenticate`, for a door that has proof of the token other than its text."""
+    caller, token = identify(token, source)
+    throttle(caller)
+    accept(caller, token)
+    return caller
+
+
+def identify(token: Token | None, source: str) -> tuple[Caller, Token]:
+    """Wait for the account's turn, and return the caller with its token as that is then."""
     # Whoever holds a dead token queues with the strangers, and so cannot hold up the account that it belonged to.
     if concurrency.enter(token.account.name if token and token.state == "active" else "") and token:
         token = Token.objects.select_related("account__role").filter(id=token.id).first()  # As it is after the wait.
@@ -77,15 +88,16 @@ def admit(token: Token | None, source: str = "") -> Caller:
         why = f"the token is {token.state}" if token else "the token is not known here"
         _note_failure(token, source, why)
         raise Unauthenticated(why)
-    caller = Caller(token.account, token.id, source)
-    throttle(caller)
-    _require_room(caller)
+    return Caller(token.account, token.id, source), token
+
+
+def accept(caller: Caller, token: Token) -> None:
+    """Refuse a suspended or deactivated account, or else note that the token was used."""
     if caller.account.barred:
         refusal = Forbidden(caller.account.barred)
         caller.record_refusal(refusal, "authenticate")
         raise refusal
     _note_use(token)
-    return caller
 
 
 def admit_session(caller: Caller) -> None:
@@ -101,7 +113,7 @@ def _require_room(caller: Caller) -> None:
 
 
 def throttle(caller: Caller) -> None:
-    """Count one request against the caller's token."""
+    """Count one request against the caller's token, and check its account's share of the audit trail."""
     rate = caller.role.limits.get("requests_per_minute") or host_rate()
     if wait := _buckets.take(caller.token_id or caller.name, rate, time.monotonic()):
         seconds = math.ceil(wait)
@@ -111,6 +123,7 @@ def throttle(caller: Caller) -> None:
             with suppress(DatabaseError):
                 caller.record("access.refused", severity="warning", detail={"action": "request", "why": str(error)})
         raise error
+    _require_room(caller)
 
 
 def _at_most(per_minute: int, *key: str) -> bool:

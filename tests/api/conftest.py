@@ -94,11 +94,15 @@ def world(layout, agent, other_agent, auditor, operator, admin):
 
 
 @pytest.fixture
-def operations(db):
+def openapi(db):
+    return Client().get("/api/v1/openapi.json").json()
+
+
+@pytest.fixture
+def operations(openapi):
     """The OpenAPI document's operations, by their keys in ROUTES."""
-    paths = Client().get("/api/v1/openapi.json").json()["paths"]
     return {
         f"{method.upper()} {path.removeprefix('/api/v1/')}": operation
-        for path, methods in paths.items()
+        for path, methods in openapi["paths"].items()
         for method, operation in methods.items()
     }

@@ -24,7 +24,7 @@ def test_every_route_has_an_entry_and_a_description(operations):
     assert [key for key in GUARDED if not operations.get(key, {}).get("summary")] == []
 
 
-def test_each_caller_gets_what_its_role_allows_in_the_documented_form(world, operations):
+def test_each_caller_gets_what_its_role_allows_in_the_documented_form(world, operations, openapi):
     wrong = []
     for key, entry in ROUTES.items():
         for who, expected in zip(CALLERS, entry.statuses, strict=True):
@@ -37,9 +37,8 @@ def test_each_caller_gets_what_its_role_allows_in_the_documented_form(world, ope
                 jsonschema.validate(reply.json(), problems.SCHEMA)
             elif expected < 300 and key in operations and reply.get("Content-Type") == "application/json":
                 schema = operations[key]["responses"][str(expected)]["content"]["application/json"]["schema"]
-                wrong += [
-                    f"{key}: {e.message}" for e in jsonschema.Draft202012Validator(schema).iter_errors(reply.json())
-                ]
+                validator = jsonschema.Draft202012Validator({**schema, "components": openapi["components"]})
+                wrong += [f"{key}: {error.message}" for error in validator.iter_errors(reply.json())]
     assert not wrong, "\n".join(wrong)
 
 

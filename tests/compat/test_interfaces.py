@@ -15,7 +15,6 @@ CORRECTIONS = {}
 @pytest.mark.parametrize("record", RECORDS, ids=lambda folder: folder.name)
 def test_a_program_written_against_the_release_finds_all_that_it_used(record):
     released = json.loads((record / "interfaces.json").read_text())
-    names = [name for name in released["python"] if "." not in name.partition(":")[2]]
-    today = json.loads(run_with(REPOSITORY, "describe.py", *names))
+    today = json.loads(run_with(REPOSITORY, "describe.py", *released["python"]))
     found = [one for one in breaks(released, today) if one not in CORRECTIONS]
     assert not found, "\n".join(found)

@@ -1,10 +1,4 @@
-"""What every route of the API shares: who is calling, how requests are read, and how errors are told.
-
-class Things(View):
-    @describe("Make a thing", body=THING, reply=SHOWN, status=201)
-    def post(self, request: Request) -> Response:
-        return Response(show(things.create(request.caller, self.body(THING))), status=201)
-"""
+"""The view that every route of the API extends. docs/api.md shows how a route is written."""
 
 from collections.abc import Mapping
 from typing import Any
@@ -15,13 +9,11 @@ from rest_framework.negotiation import BaseContentNegotiation
 from rest_framework.response import Response
 from rest_framework.views import APIView
 
-from appliance.access.authentication import authenticate
 from appliance.access.callers import Caller
-from appliance.errors import Forbidden, Unauthenticated
 from appliance.schemas import Schema, check_storable, validate
-from webui.api import problems, reading
-from webui.api.openapi import describe
-from webui.api.pages import PAGE_QUERY, cut_page, only_page, page, page_of
+from webui.api import reading
+from webui.api.openapi import Route, describe
+from webui.api.pages import PAGE_QUERY, Pagination, cut_page, only_page, page, page_of
 from webui.api.streams import slot, stream
 
 __all__ = [
@@ -58,22 +50,24 @@ class _AlwaysJson(BaseContentNegotiation):
 class View(APIView):
     content_negotiation_class = _AlwaysJson
     http_method_names = ["get", "head", "post", "put", "patch", "delete"]
+    pagination_class = Pagination
+    format_kwarg = None
+    request: Request
 
     def initial(self, request: Any, *args: Any, **kwargs: Any) -> None:
-        super().initial(request, *args, **kwargs)
         if request.method not in self.allowed_methods:
             self.http_method_not_allowed(request)
-        scheme, _, token = request.META.get("HTTP_AUTHORIZATION", "").partition(" ")
-        if scheme.lower() != "bearer" or not token.strip():
-            raise Unauthenticated("send a token in the header `Authorization: Bearer TOKEN`")
-        request.caller = authenticate(token, reading.source(request.META))
+        self.route: Route = getattr(getattr(self, request.method.lower()), "route", Route())
+        self.perform_authentication(request)
+        self.check_throttles(request)  # The framework has this last, but each refusal adds an event to the trail.
+        self.check_permissions(request)
         check_storable(kwargs)
         check_storable(dict(request.GET.lists()))
 
     def body(self, schema: Schema | None = None) -> Any:
         """The request's JSON, validated if there is a schema. No body at all is an empty object."""
         document = reading.json_body(self.request._request)
-        self.request.caller.confirm()  # type: ignore[attr-defined]
+        self.request.caller.confirm()
         if schema is not None:
             validate(document, schema)
         return document
@@ -82,14 +76,15 @@ class View(APIView):
         """The query's parameters, typed and validated, with their schemas' defaults. An unknown one is refused."""
         return reading.query(self.request.GET, parameters)
 
-    def handle_exception(self, exc: Exception) -> Any:
-        caller = getattr(self.request, "caller", None)
-        if isinstance(exc, Forbidden) and caller:
-            try:
-                caller.record_refusal(exc, f"{self.request.method} {self.request.path}")
-            except Exception as failure:
-                exc = failure
-        return problems.respond(exc)
+    def show(self, thing: Any) -> dict[str, Any]:
+        """Serialize one object by the route's `reply`."""
+        return getattr(self.route.reply, "child", self.route.reply).to_representation(thing)
+
+    def reply(self, thing: Any, **headers: str) -> Response:
+        """Answer with the route's `reply` and its first `status`. A list comes on one page."""
+        if hasattr(self.route.reply, "child"):
+            return only_page(map(self.show, thing), self.route.status)
+        return Response(self.show(thing), self.route.status, headers=headers)
 
     def finalize_response(self, request: Any, response: HttpResponseBase, *args: Any, **kwargs: Any) -> Any:
         response.headers.setdefault("Cache-Control", "no-store")

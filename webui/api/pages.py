@@ -8,6 +8,7 @@ from typing import Any
 from django.core.exceptions import ValidationError
 from django.db.models import QuerySet
 from django.http import HttpRequest
+from rest_framework.pagination import BasePagination
 from rest_framework.response import Response
 
 from appliance import schemas
@@ -25,11 +26,18 @@ PAGE_QUERY: dict[str, schemas.Schema] = {
 }
 
 
+class Pagination(BasePagination):
+    following: str | None = None
+
+    def get_paginated_response(self, data: Any) -> Response:
+        return Response({"results": list(data), "next": self.following})
+
+    def get_paginated_response_schema(self, schema: Any) -> dict[str, Any]:
+        return schemas.complete({"results": schema, "next": schemas.nullable(schemas.STRING)})
+
+
 def page_of(item: schemas.Schema) -> dict[str, Any]:
-    return schemas.record(
-        {"results": {"type": "array", "items": item}, "next": schemas.nullable(schemas.STRING)},
-        required=["results", "next"],
-    )
+    return Pagination().get_paginated_response_schema({"type": "array", "items": item})
 
 
 def page(
@@ -68,20 +76,20 @@ def cut_page(
     If there are more, `next` has the last one's attribute `key` as its `marker`.
     """
     results: list[Any] = []
-    size, last, following = 0, None, None
+    size, last, pages = 0, None, Pagination()
     for item in found:
         shown = show(item)
         size += len(json.dumps(shown, default=str))
         if len(results) == limit or (results and size > PAGE_BYTES):
             query = request.GET.copy()
             query[marker] = str(getattr(last, key))
-            following = request.build_absolute_uri(f"{request.path}?{query.urlencode()}")
+            pages.following = request.build_absolute_uri(f"{request.path}?{query.urlencode()}")
             break
         results.append(shown)
         last = item
-    return Response({"results": results, "next": following})
+    return pages.get_paginated_response(results)
 
 
 def only_page(results: Iterable[Any], status: int = 200) -> Response:
     """A list that is never cut, in the form of the others."""
-    return Response({"results": list(results), "next": None}, status=status)
+    return Response(Pagination().get_paginated_response(results).data, status=status)

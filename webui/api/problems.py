@@ -3,6 +3,7 @@
 import errno
 import logging
 from http import HTTPStatus
+from typing import Any
 
 from django.core.exceptions import BadRequest, RequestDataTooBig, SuspiciousOperation
 from django.db import OperationalError
@@ -11,7 +12,7 @@ from django.views.decorators.csrf import csrf_exempt
 from rest_framework.exceptions import APIException
 
 from appliance import schemas
-from appliance.errors import Invalid, NotFound, Problem, TooLarge, Unavailable
+from appliance.errors import Forbidden, Invalid, NotFound, Problem, TooLarge, Unavailable
 
 log = logging.getLogger(__name__)
 
@@ -57,6 +58,17 @@ def as_problem(error: Exception) -> Problem:
             return problem
     log.error("a request failed", exc_info=error)
     return Problem("the appliance failed to handle this request; its log has the cause")
+
+
+def handle(error: Exception, context: dict[str, Any]) -> JsonResponse:
+    """The framework's exception handler. A refusal is told only once it has been recorded."""
+    request = context["request"]
+    if isinstance(error, Forbidden) and hasattr(request, "caller"):
+        try:
+            request.caller.record_refusal(error, f"{request.method} {request.path}")
+        except Exception as failure:
+            return respond(failure)
+    return respond(error)
 
 
 def respond(error: Exception) -> JsonResponse:

@@ -2,13 +2,15 @@
 
 from appliance import __version__
 
-# `webui.api.base.View` authenticates and reads bodies itself.
 REST_FRAMEWORK: dict[str, object] = {
-    "DEFAULT_AUTHENTICATION_CLASSES": [],
-    "DEFAULT_PERMISSION_CLASSES": [],
-    "DEFAULT_PARSER_CLASSES": [],
+    "DEFAULT_AUTHENTICATION_CLASSES": ["webui.api.admission.BearerAuthentication"],
+    "DEFAULT_THROTTLE_CLASSES": ["webui.api.admission.TokenThrottle"],
+    "DEFAULT_PERMISSION_CLASSES": ["webui.api.admission.RolePermission"],
+    "EXCEPTION_HANDLER": "webui.api.problems.handle",
+    "DEFAULT_PARSER_CLASSES": [],  # `View.body` reads a body within limits, and only when the route asks for it.
     "DEFAULT_RENDERER_CLASSES": ["rest_framework.renderers.JSONRenderer"],
     "DEFAULT_SCHEMA_CLASS": "webui.api.openapi.Inspector",
+    "DATETIME_FORMAT": None,  # The renderer writes all times, those in stored documents included.
     "UNAUTHENTICATED_USER": None,
     "UNICODE_JSON": False,  # ASCII only, so that nothing from a guest can steer the terminal of someone with curl.
     "URL_FORMAT_OVERRIDE": None,

@@ -1,56 +1,62 @@
 """Routes for tokens."""
 
-from typing import Any
-
 from django.urls import path
+from rest_framework.serializers import CharField, ChoiceField
 
 from appliance import schemas
 from appliance.access import tokens
 from appliance.access.models import Token
-from appliance.schemas import STRING, TIME
-from webui.api.base import PAGE_QUERY, Request, Response, View, describe, page, page_of
+from webui.api.base import PAGE_QUERY, Request, Response, View, describe, page
+from webui.api.replies import ModelReply
 
-_FIELDS: dict[str, Any] = {
-    **dict.fromkeys(("id", "account", "label", "created_by"), STRING),
-    "state": {"type": "string", "enum": ["active", "expired", "revoked"]},
-    "refused": {**STRING, "description": "Why an active token does not work while its account is barred, or empty."},
-    "created_at": TIME,
-    **dict.fromkeys(("expires_at", "last_used_at", "revoked_at"), schemas.nullable(TIME)),
-}
-TOKEN = schemas.complete(_FIELDS)
 FILTERS = {"account": schemas.NAME, **PAGE_QUERY}
 
 
-def show(token: Token) -> dict[str, Any]:
-    return {**{name: getattr(token, name) for name in _FIELDS}, "account": token.account.name}
+class TokenSerializer(ModelReply):
+    account = CharField(source="account.name")
+    state = ChoiceField(["active", "expired", "revoked"])
+    refused = CharField(help_text="Why an active token does not work while its account is barred, or empty.")
+
+    class Meta:
+        model = Token
+        fields = ["id", "account", "label", "created_by", "state", "refused"]
+        fields += ["created_at", "expires_at", "last_used_at", "revoked_at"]
+
+
+class NewTokenSerializer(TokenSerializer):
+    token = CharField(source="text")
+
+    class Meta(TokenSerializer.Meta):
+        fields = [*TokenSerializer.Meta.fields, "token"]
 
 
 class Tokens(View):
-    @describe("List tokens", query=FILTERS, reply=page_of(TOKEN))
+    @describe("List tokens", query=FILTERS, reply=TokenSerializer(many=True))
     def get(self, request: Request) -> Response:
         """Without `config.view` or `access.manage`, only your own."""
         query = self.query(FILTERS)
-        return page(request, query, tokens.visible(request.caller, query.get("account", "")), show, "id")
+        return page(request, query, tokens.visible(request.caller, query.get("account", "")), self.show, "id")
 
-    @describe("Create a token", body=tokens.SCHEMA, reply=schemas.complete({**_FIELDS, "token": STRING}), status=201)
+    @describe("Create a token", body=tokens.SCHEMA, reply=NewTokenSerializer(), status=201)
     def post(self, request: Request) -> Response:
         """The reply is the only place where `token` is ever shown."""
         body = self.body(tokens.SCHEMA)
         token, text = tokens.create(request.caller, body.pop("account"), **body)
-        return Response({**show(token), "token": text}, status=201)
+        token.text = text  # type: ignore[attr-defined]
+        return self.reply(token)
 
 
 class OneToken(View):
-    @describe("Read one token's record", reply=TOKEN)
+    @describe("Read one token's record", reply=TokenSerializer())
     def get(self, request: Request, id: str) -> Response:
-        return Response(show(tokens.get(request.caller, id)))
+        return self.reply(tokens.get(request.caller, id))
 
 
 class Revoke(View):
-    @describe("Revoke a token", reply=TOKEN)
+    @describe("Revoke a token", reply=TokenSerializer())
     def post(self, request: Request, id: str) -> Response:
         """Its open streams end. Its record stays, as events refer to it."""
-        return Response(show(tokens.revoke(request.caller, id)))
+        return self.reply(tokens.revoke(request.caller, id))
 
 
 urlpatterns = [
