@@ -30,10 +30,13 @@ def initialise(layout: Layout) -> None:
 
     from django.db import DatabaseError, connection
 
+    from appliance.store.transactions import before_start
+
     try:
-        _migrate(layout)
-        _register_base(base_digest, base_size)
-        _create_admin(layout)
+        with before_start():
+            _migrate(layout)
+            _register_base(base_digest, base_size)
+            _create_admin(layout)
     except DatabaseError as error:
         raise Unavailable(f"cannot write the database {layout.database}: {error}") from None
     finally:

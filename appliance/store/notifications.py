@@ -32,17 +32,6 @@ def notify(topic: str, *processes: str) -> None:
                 sender.sendto(topic.encode(), name)
 
 
-def is_listening(process: str) -> bool:
-    """Whether `process` runs. Each begins to listen once it is ready."""
-    with socket.socket(socket.AF_UNIX, socket.SOCK_DGRAM) as probe:
-        try:
-            with short_name(settings.LAYOUT.run / process) as name:
-                probe.connect(name)
-        except OSError:
-            return False
-    return True
-
-
 def listen(process: str) -> None:
     """Start delivering the notifications for `process`, which is this one, and answering for its health."""
     path = settings.LAYOUT.run / process

@@ -27,6 +27,7 @@ _PACKAGES = tuple(str(Path(__file__).parents[2] / name) for name in ("appliance"
 # Where this thread's account queues first, so that another account's writer waits behind only one of its writers.
 own_queue: ContextVar["threading.Lock | None"] = ContextVar("own_queue", default=None)
 longest_wait: ContextVar[float | None] = ContextVar("longest_wait", default=None)
+_alone: ContextVar[bool] = ContextVar("alone", default=False)
 
 
 @dataclass(frozen=True)
@@ -62,6 +63,16 @@ def waiting_at_most(seconds: float) -> Iterator[None]:
 
 
 @contextmanager
+def before_start() -> Iterator[None]:
+    """Report no long holds in the block. It is for migrations and the like, while no process waits for the lock."""
+    mark = _alone.set(True)
+    try:
+        yield
+    finally:
+        _alone.reset(mark)
+
+
+@contextmanager
 def snapshot() -> Iterator[None]:
     """Have all reads in the block see the database as it was at the first of them. No writer waits for this."""
     if connection.in_atomic_block:
@@ -81,6 +92,8 @@ def _transaction(intent: Intent, savepoint: bool) -> Iterator[None]:
 
 def report_long_hold(seconds: float) -> None:
     """Log who held the lock too long, and count it in a file, since counting in the database would take the lock."""
+    if _alone.get():
+        return
     frames = [one for one in traceback.extract_stack() if one.filename.startswith(_PACKAGES)]
     callers = [f"{Path(one.filename).stem}.{one.name}" for one in frames if "/store/" not in one.filename]
     log.warning("the write lock was held for %d ms by %s", seconds * 1000, " < ".join(callers[:-5:-1]) or "a program")

@@ -8,7 +8,7 @@ from django.db.transaction import TransactionManagementError
 
 from appliance.store import generation, notifications
 from appliance.store.models import Setting
-from appliance.store.transactions import long_holds, snapshot, write_lock
+from appliance.store.transactions import before_start, long_holds, snapshot, write_lock
 
 pytestmark = pytest.mark.django_db(transaction=True)
 
@@ -48,8 +48,6 @@ def test_a_stalled_writer_is_waited_for_only_so_long(settings, monkeypatch):
 
 def test_a_notification_is_sent_only_after_a_commit():
     notifications.listen("gateway")
-    assert notifications.is_listening("gateway")
-    assert not notifications.is_listening("nobody")
     with notifications.watching("generation") as wait:
         with write_lock():
             generation.advance()
@@ -103,6 +101,13 @@ def test_an_urgent_writer_goes_ahead_of_those_that_wait():
         thread.join()
     assert len(order) == 21
     assert order.index("urgent") <= 2
+
+
+def test_a_hold_before_the_start_is_not_counted():
+    before = long_holds()
+    with before_start(), write_lock(limit=0):
+        Setting.write("slow", 1)
+    assert long_holds() == before
 
 
 def test_a_long_hold_is_logged_and_counted(caplog):
