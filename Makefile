@@ -2,7 +2,7 @@ PYTHON ?= /usr/bin/python3
 BIN := .venv/bin
 BUNDLED := build/python3.13
 
-.PHONY: setup setup-tests run lint quick test soak fuzz bench bundle test-install screenshots lock
+.PHONY: setup setup-tests run lint quick test test-extended soak fuzz bench bundle test-install screenshots lock
 
 setup: .venv/installed
 	@$(BIN)/python -m appliance.images
@@ -38,11 +38,14 @@ lint: setup
 	$(BIN)/lint-imports
 
 quick: setup-tests
-	$(BIN)/pytest -q -n 2 -m "not (vm or firecracker or browser or slow or install)" $(ARGS)
+	$(BIN)/pytest -q -n 2 -m "not (vm or firecracker or browser or slow or extended or install)" $(ARGS)
 
 test: setup-tests lint $(BUNDLED)/installed
-	$(BUNDLED)/bin/pytest -q -n 2 -m "not (vm or firecracker or browser or install)" $(ARGS)
-	$(BIN)/pytest -q -n 2 --dist loadfile --no-loadscope-reorder -m "not install" $(ARGS)
+	$(BUNDLED)/bin/pytest -q -n 2 -m "not (vm or firecracker or browser or extended or install)" $(ARGS)
+	$(BIN)/pytest -q -n 2 --dist loadfile --no-loadscope-reorder -m "not (extended or install)" $(ARGS)
+
+test-extended: setup-tests
+	$(BIN)/pytest -q -n 2 --dist loadfile -m extended $(ARGS)
 
 soak: setup-tests
 	$(BIN)/python -m tests.soak $(ARGS)
