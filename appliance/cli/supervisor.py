@@ -13,7 +13,7 @@ from appliance.layout import Owners
 
 COMMAND = (sys.executable, "-P", "-m", "appliance.cli")
 PR_SET_PDEATHSIG = 1
-STOP_PATIENCE = 10
+STOP_TIMEOUT = 10
 
 
 _prctl = ctypes.CDLL(None).prctl
@@ -59,7 +59,7 @@ def stop(children: list[Child]) -> None:
     for child in children:
         if not child.has_ended():
             os.kill(child.process.pid, signal.SIGTERM)
-    deadline = time.monotonic() + STOP_PATIENCE
+    deadline = time.monotonic() + STOP_TIMEOUT
     while time.monotonic() < deadline and not all(child.has_ended() for child in children):
         time.sleep(0.02)
     for child in children:

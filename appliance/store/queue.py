@@ -39,7 +39,7 @@ class WakingStorage(SqliteStorage):
     """Idle consumer threads wait for a notification instead of polling."""
 
     blocking = True
-    PATIENCE = 5
+    TIMEOUT = 5
 
     def __init__(self, *args: Any, **kwargs: Any) -> None:
         super().__init__(*args, create_tables=False, **kwargs)
@@ -63,7 +63,7 @@ class WakingStorage(SqliteStorage):
             log.info("the queue cannot be read: %s", error)  # Whoever writes to it next warns.
             data = None
         if data is None:
-            self.arrivals.acquire(timeout=self.PATIENCE)
+            self.arrivals.acquire(timeout=self.TIMEOUT)
         return data
 
 

@@ -121,6 +121,3 @@ def end(request: Request, kind: Kind, id: str, verb: str, effects: list[str]) ->
         effects=[whose, *effects],
         form=form,
     )
-
-
-Wish = WorkForm

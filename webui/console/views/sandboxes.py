@@ -21,7 +21,7 @@ from webui.console.pages import FORM, WRITE, Request, done, page, show
 _USUAL_EXTENSION = 1800
 
 
-class SandboxForm(shared.Wish):
+class SandboxForm(shared.WorkForm):
     on_timeout = forms.choice("When its time is up")
 
 
