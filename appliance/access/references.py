@@ -7,6 +7,9 @@ from appliance.errors import Conflict, nearest
 
 Finder = Callable[[str, str], Iterable[str]]
 
+# The catalogue of the secrets that the appliance itself uses, which no role or mirror can name.
+OWN_SECRET = "own secret"
+
 _finders: list[Finder] = []
 _catalogues: dict[str, Callable[[], Iterable[str]]] = {}
 _SHOWN = 10
@@ -28,6 +31,10 @@ def names(kind: str) -> list[str]:
 
 def missing(kind: str, name: str, known: Iterable[str]) -> str:
     return f'there is no {kind} "{name[:100]}"{nearest(name, known)}'
+
+
+def not_grantable(name: str) -> str:
+    return f'secret "{name}" is used by the appliance itself, and cannot be granted to a sandbox'
 
 
 def users_of(kind: str, name: str, most: int = 100) -> list[str]:

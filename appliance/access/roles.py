@@ -94,6 +94,7 @@ def stage(plan: Plan, name: str, document: dict[str, Any], version: int | None =
         if old:
             bounds.require_holding(plan.caller, old)
         changes.refuse(_unknown_names(plan, document, ("profile", "secret")) or [*_defaults_outside(role)])
+        changes.refuse([*_own_secrets(plan, role)])
         bounds.require_holding(plan.caller, role)
     warnings = [
         replace(fault, message=f"work cannot use this image until it is built or imported: {fault.message}")
@@ -190,6 +191,12 @@ def _unknown_names(plan: Plan, document: dict[str, Any], kinds: tuple[str, ...])
         if kind in kinds and name != EVERY and not plan.has(kind, name)
     )
     return list(islice(unknown, schemas.MOST_FAULTS))
+
+
+def _own_secrets(plan: Plan, role: Role) -> Iterator[Fault]:
+    for field, names in (("secrets", role.secrets), ("defaults.secrets", role.defaults.get("secrets", ()))):
+        for name in sorted(plan.names(references.OWN_SECRET).intersection(names)):
+            yield Fault(references.not_grantable(name), field)
 
 
 def _defaults_outside(role: Role) -> Iterator[Fault]:

@@ -46,7 +46,7 @@ def explain(
                 raise Forbidden(f'secret "{name}" is outside role "{caller.role.name}"', field="secrets")
             raise Invalid(references.missing("secret", name, known), field="secrets")
     held = {secret.name: secret for secret in grants.secrets(effective, names)}
-    bindings = [policy.bind(secret.name, secret.auth, secret.send_to) for secret in held.values()]
+    bindings = [secret.binding for secret in held.values()]
 
     request = policy.request_from_url(url, method)
     decision = policy.decide(effective.compiled, request, site(), bindings)

@@ -109,11 +109,11 @@ def profile(name: str, drafts: Mapping[str, Profile] | None = None) -> Effective
 
 
 def secrets(effective: Effective, names: Iterable[str]) -> list[Secret]:
-    """Those of the named secrets that exist, and those of the mirrors' that have a value."""
+    """Those of the named secrets that exist, and those of the mirrors' that have a value. Never the appliance's own."""
     named = set(names)
     if not named and not effective.mirror_secrets:
         return []
-    found = Secret.objects.filter(name__in=[*named, *effective.mirror_secrets]).order_by("name")
+    found = Secret.objects.filter(name__in=[*named, *effective.mirror_secrets], use="").order_by("name")
     return [secret for secret in found if secret.name in named or secret.has_value]
 
 
@@ -123,7 +123,9 @@ def check(profile_name: str, names: Iterable[str], env: Iterable[str] = ()) -> E
     found = {secret.name: secret for secret in secrets(effective, names)}
     faults = []
     for name in names:
-        if name not in found:
+        if name not in found and name in secret_names():
+            faults.append(Fault(references.not_grantable(name), "secrets"))
+        elif name not in found:
             faults.append(Fault(references.missing("secret", name, secret_names()), "secrets"))
         elif not found[name].has_value:
             faults.append(Fault(f'secret "{name}" has no value; set one with `fumehood secret set {name}`', "secrets"))

@@ -1,11 +1,14 @@
 """Profiles and secrets. Hosts, trusted CAs, mirrors and the lockdown are single values in `store.Setting`."""
 
 from functools import cached_property
+from typing import Any
 
 from django.db import models
 
 from appliance import policy
 from appliance.access.models import Configured
+from appliance.gateway import contract
+from appliance.policy.auth import FIELD_NAMES
 
 
 class Profile(Configured):
@@ -41,10 +44,18 @@ BUILT_IN_PROFILES = {
 
 class Secret(Configured):
     NOUN = "secret"
-    FIELDS = ("description", "auth", "send_to", "env")
+    FIELDS = ("description", "auth", *FIELD_NAMES, "session", "send_to", "env")
     ALSO_WRITTEN = ("sealed", "value_set_at", "value_set_by")
 
     auth = models.CharField(max_length=300, default="bearer")
+    token_url = models.TextField(blank=True, default="")
+    client_id = models.TextField(blank=True, default="")
+    scope = models.TextField(blank=True, default="")
+    audience = models.TextField(blank=True, default="")
+    region = models.TextField(blank=True, default="")
+    service = models.TextField(blank=True, default="")
+    session = models.BooleanField(default=False)
+    use = models.CharField(max_length=32, blank=True, default="")  # The section that names it. See `own_secrets`.
     send_to = models.JSONField(default=list)
     env = models.CharField(max_length=128, blank=True)
     sealed = models.BinaryField(default=b"")  # Only the gateway can open it. Empty while there is no value.
@@ -54,3 +65,15 @@ class Secret(Configured):
     @property
     def has_value(self) -> bool:
         return bool(self.sealed)
+
+    @property
+    def options(self) -> dict[str, Any]:
+        """What `policy.bind` and `sealing` take beside its name, `auth` and `send_to`."""
+        return {name: value for name in (*FIELD_NAMES, "session", "use") if (value := getattr(self, name))}
+
+    @property
+    def binding(self) -> policy.Binding:
+        return policy.bind(self.name, self.auth, self.send_to, self.options)
+
+    def for_gateway(self, placeholder: str = "") -> contract.Secret:
+        return contract.Secret(self.name, self.auth, self.send_to, bytes(self.sealed), placeholder, self.options)

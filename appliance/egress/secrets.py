@@ -17,11 +17,17 @@ from appliance.access import changes, plans
 from appliance.access.callers import Caller, guarded
 from appliance.access.changes import Change
 from appliance.access.plans import Plan
-from appliance.egress import mirrors, profiles
+from appliance.egress import mirrors, own_secrets, profiles
 from appliance.egress.models import Secret
 from appliance.errors import Fault, Invalid, Unavailable, parse_each
 from appliance.gateway import sealing
+from appliance.policy.auth import FIELD_NAMES
 from appliance.store import generation
+
+
+def _field(most: int, description: str) -> dict[str, Any]:
+    return {"type": "string", "maxLength": most, "description": description}
+
 
 SCHEMA = schemas.record(
     {
@@ -29,8 +35,18 @@ SCHEMA = schemas.record(
         "auth": {
             "type": "string",
             "maxLength": 300,
-            "description": "bearer (the default), basic:USERNAME or header:NAME",
+            "description": (
+                "bearer (the default), basic:USERNAME, header:NAME, oauth2, registry:USERNAME, aws:ACCESS_KEY_ID "
+                "or mtls"
+            ),
         },
+        "token_url": _field(1000, "For oauth2, and for a registry whose token server is outside send_to."),
+        "client_id": _field(500, "For oauth2."),
+        "scope": _field(2000, "For oauth2: the scopes to ask for, with spaces between them."),
+        "audience": _field(1000, "For oauth2, where the server wants one."),
+        "region": _field(64, "For aws, such as eu-west-1."),
+        "service": _field(64, "For aws, such as s3."),
+        "session": {**schemas.BOOLEAN, "description": "The gateway keeps the host's cookies for each sandbox."},
         "send_to": schemas.array(schemas.STRING, 100, minItems=1, examples=[["https://llm.corp.example/v1/"]]),
         "env": {
             **schemas.VARIABLE,
@@ -68,7 +84,7 @@ def save(
 ) -> Change:
     """Declare a secret, and set its value if one is given.
 
-    Another `auth` or `send_to` voids the value that it had. With `keep_value`, that is refused instead.
+    A change of where or how it is sent voids the value that it had. With `keep_value`, that is refused instead.
     """
     caller.require("secrets.manage")
     schemas.validate(document, SCHEMA)
@@ -78,7 +94,7 @@ def save(
         if change.note and keep_value:
             raise Invalid("enter the value again: it is sealed together with where and how it is sent", field="value")
         if value is not None:
-            sealed = _seal(name, change.after, value)
+            sealed = _seal(plan.find(Secret, name) or get(caller, name), value)
             plan.then(lambda: _store_value(caller, name, sealed))
         return change
 
@@ -93,16 +109,29 @@ def stage(
     binding = _binding(name, document)
     old = plan.existing(Secret, name, version)
     secret = copy(old) if old else Secret(name=name)
-    auth, send_to = str(binding.auth), [rule.text for rule in binding.send_to]
+    if secret.use:
+        own_secrets.check_kind(secret.use, binding.auth, "auth")
+    secret.auth, secret.send_to = str(binding.auth), [rule.text for rule in binding.send_to]
+    for field in FIELD_NAMES:
+        setattr(secret, field, getattr(binding.auth, field))
+    secret.description, secret.env = document.get("description", ""), document.get("env", "")
+    secret.session = binding.session
 
     note = ""
-    if secret.has_value and sealing.terms(name, auth, send_to) != sealing.terms(name, secret.auth, secret.send_to):
+    if old and old.has_value and _terms(secret) != _terms(old):
         secret.sealed, secret.value_set_at, secret.value_set_by = b"", None, ""
         if not replaces_value:
-            note = f"its value is void, as auth or send_to changed; enter it again with `fumehood secret set {name}`"
-    secret.auth, secret.send_to = auth, send_to
-    secret.description, secret.env = document.get("description", ""), document.get("env", "")
-    return plan.put(secret, old, note, profiles.rule_warnings({"send_to": send_to}))
+            changed = next((field for field in FIELD_NAMES if getattr(old, field) != getattr(secret, field)), "")
+            cause = changed if changed and old.auth == secret.auth else "auth or send_to"
+            note = f"its value is void, as {cause} changed; enter it again with `fumehood secret set {name}`"
+    warnings = list(profiles.rule_warnings({"send_to": secret.send_to}))
+    if secret.token_url.startswith("http://"):
+        warnings.append(Fault("the value goes there unencrypted; use https:// if the server has it", "token_url"))
+    return plan.put(secret, old, note, warnings)
+
+
+def _terms(secret: Secret) -> bytes:
+    return sealing.terms(secret.name, secret.auth, secret.send_to, secret.options)
 
 
 @guarded
@@ -112,7 +141,7 @@ def set_value(caller: Caller, name: str, value: str | bytes, version: int | None
 
     def work(plan: Plan) -> None:
         secret = plan.existing(Secret, name, version) or get(caller, name)
-        sealed = _seal(name, secret.document, value)
+        sealed = _seal(secret, value)
         plan.then(lambda: _store_value(caller, name, sealed))
 
     plans.carry_out(caller, work)
@@ -136,12 +165,12 @@ def _common_passwords() -> set[str]:
     return CommonPasswordValidator().passwords
 
 
-def _seal(name: str, document: dict[str, Any], value: str | bytes) -> bytes:
+def _seal(secret: Secret, value: str | bytes) -> bytes:
     try:
         public_key = settings.LAYOUT.seal_public_key.read_bytes()
     except OSError as error:
         raise Unavailable(f"the gateway's public key cannot be read ({error.strerror}); has the gateway run?") from None
-    return sealing.seal(public_key, name, document["auth"], document["send_to"], value)
+    return sealing.seal(public_key, secret.name, secret.auth, secret.send_to, value, secret.options)
 
 
 def _store_value(caller: Caller, name: str, sealed: bytes) -> None:
@@ -177,4 +206,4 @@ def _binding(name: str, document: dict[str, Any]) -> policy.Binding:
         message = "a bearer token always goes in Authorization, and takes no name; for another header, use header:NAME"
         faults.append(Fault(message, "auth"))
     changes.refuse(faults)
-    return policy.bind(name, document.get("auth", "bearer"), document["send_to"])
+    return policy.bind(name, document.get("auth", "bearer"), document["send_to"], document)

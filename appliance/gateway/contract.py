@@ -12,13 +12,14 @@ Event = dict[str, Any]
 
 @dataclass(frozen=True)
 class Secret:
-    """`name`, `auth` and `send_to` are those that the value was sealed with."""
+    """`name`, `auth`, `send_to` and `options` are those that the value was sealed with."""
 
     name: str
     auth: str
     send_to: Sequence[str]
     sealed: bytes = field(repr=False)  # empty while the secret has no value
     placeholder: str = ""  # what the guest has in the secret's variable, if it has one
+    options: Mapping[str, Any] = field(default_factory=dict)  # its other fields, such as `token_url`
 
 
 @dataclass(frozen=True)

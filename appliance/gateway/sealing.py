@@ -2,34 +2,50 @@
 
 import hashlib
 import json
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
+from typing import Any
 
 from cryptography.exceptions import InvalidTag
 from cryptography.hazmat.primitives import hpke
 from cryptography.hazmat.primitives.asymmetric.x25519 import X25519PrivateKey, X25519PublicKey
 
 from appliance.errors import Invalid
-from appliance.policy import bind, check_value
+from appliance.policy import bind, check_value, parse_auth
+from appliance.policy.client_certificates import leaf_of, why_not_valid
 
 _SUITE = hpke.Suite(hpke.KEM.X25519, hpke.KDF.HKDF_SHA256, hpke.AEAD.AES_256_GCM)
 
 
-def seal(public_key: bytes, name: str, auth: str, send_to: Iterable[str], value: str | bytes) -> bytes:
+# A secret's other fields, and under `use` the section that names it, if the appliance itself uses it.
+Options = Mapping[str, Any] | None
+
+
+def seal(
+    public_key: bytes, name: str, auth: str, send_to: Iterable[str], value: str | bytes, options: Options = None
+) -> bytes:
     """`public_key` is the content of `Layout.seal_public_key`. Raises Invalid for a value that cannot be sent."""
-    recipient = X25519PublicKey.from_public_bytes(public_key)
-    return _SUITE.encrypt(check_value(value, auth), recipient, info=terms(name, auth, send_to))
+    recipient, checked = X25519PublicKey.from_public_bytes(public_key), check_value(value, auth)
+    if parse_auth(auth).kind == "mtls" and (why := why_not_valid(leaf_of(checked))):
+        raise Invalid(f"the value has a certificate that {why}", field="value")
+    return _SUITE.encrypt(checked, recipient, info=terms(name, auth, send_to, options))
 
 
-def unseal(private_key: X25519PrivateKey, name: str, auth: str, send_to: Iterable[str], sealed: bytes) -> bytes:
+def unseal(
+    private_key: X25519PrivateKey, name: str, auth: str, send_to: Iterable[str], sealed: bytes, options: Options = None
+) -> bytes:
     try:
-        value = _SUITE.decrypt(sealed, private_key, info=terms(name, auth, send_to))
+        value = _SUITE.decrypt(sealed, private_key, info=terms(name, auth, send_to, options))
     except (InvalidTag, ValueError):
         raise Invalid(f'the value of the secret "{name}" was sealed for other settings or keys; set it again') from None
     return check_value(value, auth)
 
 
-def terms(name: str, auth: str, send_to: Iterable[str]) -> bytes:
+def terms(name: str, auth: str, send_to: Iterable[str], options: Options = None) -> bytes:
     """A digest of what a value is sealed with, whatever the spelling and order. A change voids the value."""
-    binding = bind(name, auth, send_to)
-    canonical = ["fumehood secret 1", name, str(binding.auth), sorted(rule.text for rule in binding.send_to)]
+    binding = bind(name, auth, send_to, options)
+    canonical: list[object] = ["fumehood secret 1", name, str(binding.auth), sorted(map(str, binding.send_to))]
+    use = (options or {}).get("use")
+    # A secret with none of these has the digest that the first release gave it, so its value still opens.
+    if more := binding.auth.fields | ({"use": use} if use else {}):
+        canonical.append(sorted(more.items()))
     return hashlib.sha256(json.dumps(canonical).encode()).digest()

@@ -1,5 +1,6 @@
 """What a sandbox may reach: the rule grammar, normal forms and the one decision. Pure: no I/O, no Django."""
 
+from appliance.policy.auth import Auth, parse_auth
 from appliance.policy.decisions import Decision, Reason, Site, decide
 from appliance.policy.hosts import normalise_host, parse_address
 from appliance.policy.lint import rule_warnings, url_notes
@@ -7,7 +8,7 @@ from appliance.policy.narrowing import Narrowing, parse_narrowing
 from appliance.policy.profiles import MAX_RULES, Profile, compile_profile, parse_network
 from appliance.policy.requests import Request, request_from_event, request_from_url
 from appliance.policy.rules import Rule, parse_rule
-from appliance.policy.secrets import Auth, Binding, bind, check_value, parse_auth
+from appliance.policy.secrets import Binding, bind, check_value
 from appliance.policy.suggestions import narrowest_rule
 
 __all__ = [

@@ -1,48 +1,20 @@
-"""How a secret is sent, where to, and what its value may be."""
+"""Where a secret is sent, and what its value may be."""
 
-import base64
-import re
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
+from typing import Any
 
-from appliance.errors import Fault, Invalid, nearest, parse_each
-from appliance.policy.hosts import patterns, quoted
+from appliance.errors import Fault, Invalid, parse_each
+from appliance.policy import client_certificates
+from appliance.policy.auth import Auth, parse_auth, with_fields
+from appliance.policy.hosts import patterns
 from appliance.policy.index import RuleSet
 from appliance.policy.rules import parse_rule
 
 MAX_VALUE = 16 * 1024
-
-_HEADER_NAME = re.compile(r"[A-Za-z0-9!#$%&'*+.^_`|~-]{1,100}")
-# The gateway writes these itself: they frame or route the request.
-_RESERVED = {"host", "content-length", "transfer-encoding", "connection", "keep-alive", "upgrade", "te", "trailer"}
-_RESERVED |= {"expect", "accept-encoding", "proxy-connection"}
-
-
-@dataclass(frozen=True)
-class Auth:
-    """`bearer`, `basic:USERNAME` or `header:NAME`. `str()` gives that text."""
-
-    kind: str
-    argument: str = ""
-
-    def __str__(self) -> str:
-        return self.kind if self.kind == "bearer" else f"{self.kind}:{self.argument}"
-
-    @property
-    def header(self) -> str:
-        return self.argument if self.kind == "header" else "Authorization"
-
-    def header_value(self, value: bytes) -> bytes:
-        if self.kind == "basic":
-            return b"Basic " + self._basic(value)
-        return b"Bearer " + value if self.kind == "bearer" else value
-
-    def forms(self, value: bytes) -> tuple[bytes, ...]:
-        """The strings that would give the value away in a reply."""
-        return (value, self._basic(value).rstrip(b"=")) if self.kind == "basic" else (value,)
-
-    def _basic(self, value: bytes) -> bytes:
-        return base64.b64encode(self.argument.encode() + b":" + value)
+MAX_PEM = 64 * 1024
+# What a guest's AWS clients sign with. The gateway discards their signature.
+AWS_STAND_IN = "FUMEHOODSTANDINKEY00"
 
 
 @dataclass(frozen=True)
@@ -52,6 +24,7 @@ class Binding:
     name: str
     auth: Auth
     send_to: RuleSet
+    session: bool = False
 
     def has_host(self, host: str) -> bool:
         covering = set(patterns(host))
@@ -61,39 +34,22 @@ class Binding:
         return bool(self.send_to.at("https", host, port) or self.send_to.at("http", host, port))
 
 
-def parse_auth(text: str) -> Auth:
-    kind, colon, argument = text.strip().partition(":")
-    kind, argument = kind.strip().lower(), argument.strip()
-    if kind in ("bearer", "") and not colon:
-        return Auth("bearer")
-    if kind == "basic" and colon:
-        if ":" in argument or not argument.isprintable() or len(argument) > 256:
-            raise Invalid("the user name in basic:USERNAME has up to 256 characters, and no colon or control character")
-        return Auth(kind, argument)
-    if kind == "header" and colon:
-        if not _HEADER_NAME.fullmatch(argument):
-            raise Invalid(f"{quoted(argument)} is not a header name; write it like header:X-Api-Key")
-        if argument.lower().replace("_", "-") in _RESERVED:
-            raise Invalid(f"the header {argument} steers the request itself and cannot carry a secret")
-        return Auth(kind, argument)
-    # Only the first word is repeated, in case a value was pasted after it.
-    hint = nearest(kind.partition(" ")[0], ["bearer", "basic:USERNAME", "header:NAME"])
-    raise Invalid(f"auth must be bearer, basic:USERNAME or header:NAME{hint}")
-
-
-def bind(name: str, auth: str, send_to: Iterable[str]) -> Binding:
-    """Raises Invalid with faults whose fields are `auth`, `send_to` or like `send_to[0]`."""
-    faults, texts = [], list(send_to)
+def bind(name: str, auth: str, send_to: Iterable[str], options: Mapping[str, Any] | None = None) -> Binding:
+    """`options` has the secret's other fields. Raises Invalid with faults at fields like `auth` or `send_to[0]`."""
+    faults, texts, options = [], list(send_to), options or {}
     try:
-        parsed = parse_auth(auth)
+        parsed = with_fields(parse_auth(auth), options)
     except Invalid as error:
-        faults.append(Fault(str(error), "auth"))
+        faults += [Fault(fault.message, fault.field or "auth") for fault in error.faults]
     if not texts:
         faults.append(Fault("a secret needs at least one place to be sent to", "send_to"))
     rules = parse_each(lambda text: parse_rule(text, "send_to"), texts, "send_to", faults)
     if faults:
         raise Invalid(faults=faults)
-    return Binding(name, parsed, RuleSet(rules))
+    for position, rule in enumerate(rules):
+        if parsed.kind == "mtls" and rule.scheme != "https":
+            raise Invalid("a client certificate is presented only over https://", field=f"send_to[{position}]")
+    return Binding(name, parsed, RuleSet(rules), bool(options.get("session")))
 
 
 def check_value(value: str | bytes, auth: str = "bearer") -> bytes:
@@ -103,18 +59,22 @@ def check_value(value: str | bytes, auth: str = "bearer") -> bytes:
         raw = text.encode()
     except UnicodeError:
         raise Invalid("the value is not UTF-8 text", field="value") from None
-    basic = parse_auth(auth).kind == "basic"  # Basic is encoded, so a password may have any printable character.
+    kind = parse_auth(auth).kind
+    encoded = kind in ("basic", "registry", "oauth2")  # So a password may have any printable character.
+    most = MAX_PEM if kind == "mtls" else MAX_VALUE
     if not text.strip():
         cause = "is empty"
-    elif len(raw) > MAX_VALUE:
-        cause = f"is longer than {MAX_VALUE} bytes"
+    elif len(raw) > most:
+        cause = f"is longer than {most} bytes"
+    elif kind == "mtls":
+        return client_certificates.normalised(text)
     elif "\n" in text or "\r" in text:
         cause = "has a line break, so it cannot be a header value"
     elif not text.isprintable():
         cause = "has a control or invisible character, so it cannot be a header value"
-    elif not basic and not text.isascii():
+    elif not encoded and not text.isascii():
         cause = "has a character outside ASCII, so it cannot be a header value"
-    elif not basic and text != text.strip():
+    elif not encoded and text != text.strip():
         cause = "starts or ends with a space, so it cannot be a header value"
     else:
         return raw

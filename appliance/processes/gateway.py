@@ -10,7 +10,7 @@ from appliance.audit import chain
 from appliance.audit.checkpoints import Signer
 from appliance.egress import grants
 from appliance.errors import Invalid
-from appliance.gateway.contract import Event, Grant, Secret, Snapshot
+from appliance.gateway.contract import Event, Grant, Snapshot
 from appliance.gateway.keys import Keys
 from appliance.gateway.server import Gateway
 from appliance.policy import parse_narrowing
@@ -79,7 +79,7 @@ def _grant(sandbox: Sandbox, catalog: grants.Catalog, denied: frozenset[tuple[st
         profile=profile.compiled,
         narrowing=narrowing,
         secrets=[
-            Secret(one.name, one.auth, one.send_to, bytes(one.sealed), sandbox.placeholder(one.name) if one.env else "")
+            one.for_gateway(sandbox.placeholder(one.name) if one.env else "")
             for one in grants.secrets(profile, sandbox.secrets)
         ],
         stop_after_denials=profile.stop_after_denials,

@@ -25,7 +25,7 @@ _VALUE_FIELD = re.compile(
 )
 _SECRETS = re.compile(r"^secrets:.*+(?:\n(?!\w).*+)*+", re.M)
 _FIELD = re.compile(r"^[^\S\n]++([\w.@-]++):[^\S\n]++([^\s{#][^\r\n]*+)", re.M)
-_AUTH = re.compile(r"(bearer|basic:[^:]*|header:\s*[^\s:]*|basic|header)?", re.I)
+_AUTH = re.compile(r"(bearer|oauth2?|mtls|(basic|registry)(:[^:]*)?|header(:\s*[^\s:]*)?|aws(:\s*[\w.@+-]*)?)?", re.I)
 
 Span = tuple[int, int]
 Path = tuple[str, ...]

@@ -16,7 +16,7 @@ from appliance.access.callers import Caller, guarded
 from appliance.access.changes import Change
 from appliance.access.plans import Plan
 from appliance.audit import forwarding, retention
-from appliance.egress import includes, mirrors
+from appliance.egress import includes, mirrors, own_secrets
 from appliance.errors import Fault, Forbidden, Invalid, NotFound
 from appliance.policy.hosts import is_address
 from appliance.sandboxes import outputs
@@ -136,7 +136,7 @@ def stage(plan: Plan, name: str, value: Value, version: int | None = None, *, me
     after = kept | section.normalise(value)
     schemas.validate(after, section.schema)
 
-    note = ""
+    note = own_secrets.stage(plan, name, before, after)
     if name == "retention" and after["audit_days"] < retention.floor_days():
         note = f"this host keeps events for at least {retention.floor_days()} days (FUMEHOOD_AUDIT_MIN_DAYS)"
     change = plan.put_setting(name, Change(f"site:{name}", before, after, note))
@@ -147,13 +147,13 @@ def stage(plan: Plan, name: str, value: Value, version: int | None = None, *, me
 
 
 def _check_secrets(plan: Plan, given: Value) -> None:
-    changes.refuse(
-        [
-            Fault(references.missing("secret", mirror["secret"], plan.names("secret")), f"{tool}.secret")
-            for tool, mirror in given.items()
-            if "secret" in mirror and not plan.has("secret", mirror["secret"])
-        ]
-    )
+    faults = []
+    for place, name in ((f"{tool}.secret", mirror["secret"]) for tool, mirror in given.items() if "secret" in mirror):
+        if not plan.has("secret", name):
+            faults.append(Fault(references.missing("secret", name, plan.names("secret")), place))
+        elif name in plan.names(references.OWN_SECRET):
+            faults.append(Fault(references.not_grantable(name), place))
+    changes.refuse(faults)
 
 
 def _check_granted(caller: Caller, before: Value, after: Value) -> None:
