@@ -9,7 +9,6 @@ from datetime import timedelta
 from typing import Any
 
 from django.db import transaction
-from django.db.models import Sum
 from django.utils import timezone
 
 from appliance import schemas
@@ -20,28 +19,31 @@ from appliance.egress import grants
 from appliance.errors import Conflict, Forbidden, Problem
 from appliance.machines import room
 from appliance.machines.model import BOUNDS
-from appliance.sandboxes import host, keywords, queries, specs, transitions
+from appliance.sandboxes import host, idempotency, inheritance, keywords, queries, specs, transitions
 from appliance.sandboxes.models import Kind, Listing, Sandbox, new_id
-from appliance.sandboxes.states import ACTIVE, UNFINISHED, State
+from appliance.sandboxes.states import ACTIVE, State
 from appliance.store import batches, generation, notifications
 from appliance.store.transactions import write_lock
 
 FORK_COUNT = schemas.integer(1, 64)
 FORK_BATCH_BYTES = 256 << 10  # Copies of a sandbox with large variables are written in several transactions.
-INHERITED = (
-    *("image", "image_digest", "image_config", "profile", "narrowing", "secrets", "placeholder_seed"),
-    *("env", "labels", "on_timeout", *BOUNDS),
-)
 
 
 @guarded
-def create(caller: Caller, request: Mapping[str, Any]) -> Sandbox:
+def create(caller: Caller, request: Mapping[str, Any], idempotency_key: str = "", auto_resume: bool = False) -> Sandbox:
+    """Queue a sandbox. With the key and the request of an earlier one, return that one."""
     caller.require("sandboxes.create")
     schemas.validate(request, specs.SANDBOX)
+    keyed = idempotency.Keyed(caller, idempotency_key, {**request, "auto_resume": auto_resume})
+    if earlier := keyed.earlier():
+        return earlier
     checked_at = generation.current()
     sandbox = specs.build(caller, Kind.SANDBOX, request)
-    sandbox.on_timeout = request.get("on_timeout", "destroy")
+    sandbox.on_timeout, sandbox.auto_resume = request.get("on_timeout", "destroy"), auto_resume
+    keyed.mark(sandbox)
     with write_lock(savepoint=True):
+        if earlier := keyed.earlier():
+            return earlier
         specs.confirm(caller, sandbox, checked_at)
         _require_capacity(caller)
         sandbox.save()
@@ -109,7 +111,8 @@ def pause(caller: Caller, id: str) -> Sandbox:
     sandbox = own(caller, id, State.RUNNING, State.PAUSING)
     if sandbox.state == State.RUNNING:
         host.require_room(room.to_save(sandbox.shape))
-        bounds.check(caller.role, "paused_mib", paused_mib(sandbox) + sandbox.memory_mib, host.limits())
+        held = queries.saved_mib(sandbox.owner_id, without_sandbox=sandbox.pk)
+        bounds.check(caller.role, "paused_mib", held + sandbox.memory_mib, host.limits())
         caller.record("sandbox.pausing", **sandbox.event_fields)
         _begin_pause(sandbox)
     return sandbox
@@ -133,12 +136,6 @@ def end(caller: Caller, kind: str, id: str, why: str = "") -> Sandbox:
     return queries.get_to_end(caller, kind, id)
 
 
-def paused_mib(beside: Sandbox) -> int:
-    """Return the disk space that the owner's other paused sandboxes take."""
-    rows = Sandbox.objects.filter(state__in=UNFINISHED, owner=beside.owner_id).exclude(pk=beside.pk)
-    return rows.aggregate(size=Sum("snapshot_mib"))["size"] or 0
-
-
 @guarded
 def resume(caller: Caller, id: str, timeout: int | None = None) -> Sandbox:
     """Queue a paused sandbox to run again, for `timeout` seconds or else for its own timeout."""
@@ -160,8 +157,8 @@ def fork(caller: Caller, id: str, count: int = 1, timeout: int | None = None) ->
     schemas.validate(count, FORK_COUNT, "count")
     checked_at = generation.current()
     parent = own(caller, id, State.RUNNING, State.PAUSED)
-    inherited = {name: getattr(parent, name) for name in INHERITED}
-    asked = {"timeout": _recheck(caller, parent, timeout), "owner_name": caller.name, "token_id": caller.token_id}
+    inherited = inheritance.of_fork(parent) | {"timeout": _recheck(caller, parent, timeout)}
+    asked = {"owner_name": caller.name, "token_id": caller.token_id}
     copies = [Sandbox(kind=Kind.SANDBOX, owner=caller.account, parent=id, **inherited, **asked) for _ in range(count)]
     at_once, entry = max(FORK_BATCH_BYTES // len(json.dumps(inherited)), 1), keywords.entry(copies[0])
     made = 0

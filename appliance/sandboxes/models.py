@@ -100,7 +100,10 @@ class Sandbox(models.Model):
     outputs_pruned = models.BooleanField(default=False)
 
     on_timeout = models.CharField(max_length=8, default="destroy")  # Or `pause`.
+    auto_resume = models.BooleanField(default=False)  # Whether a call of the E2B SDK resumes it.
     parent = models.CharField(max_length=20, blank=True)
+    from_snapshot = models.CharField(max_length=20, blank=True)  # The id of the named snapshot that it started from.
+    from_snapshot_name = models.CharField(max_length=64, blank=True)
     source_vm = models.CharField(max_length=20, blank=True)  # The parent's VM, until a fork's snapshot is taken of it.
     snapshot_id = models.CharField(max_length=20, blank=True)  # What it is paused in, or is to be restored from.
     snapshot_mib = models.IntegerField(default=0)
@@ -213,9 +216,57 @@ class Sandbox(models.Model):
         return {"sandbox": self.id, "task": self.id if self.is_task else "", "profile": self.profile}
 
     def placeholder(self, secret: str) -> str:
-        """Return what the guest holds in place of a secret. A fork keeps its parent's, as its processes do."""
+        """Return what the guest holds in place of a secret. Its heirs keep it, as their processes do."""
         digest = hmac.new(self.placeholder_seed.encode(), secret.encode(), "sha256")
         return f"fumehood-placeholder-{digest.hexdigest()[:32]}"
+
+
+class Snapshot(models.Model):
+    """A sandbox's memory, processes and disk under a name, from which its owner can start any number of others."""
+
+    BULKY = ("env", "image_config")
+
+    class State(models.TextChoices):
+        SAVING = "saving"
+        READY = "ready"
+        FAILED = "failed"
+        LOST = "lost"  # The launcher does not have its files, as after a restore from a backup.
+        REMOVED = "removed"  # Nobody sees it, but its files count against `paused_mib` while queued work needs them.
+
+    number = models.BigAutoField(primary_key=True)
+    id = models.CharField(unique=True, max_length=20, default=new_id)
+    name = models.CharField(max_length=64)  # Shared only with the snapshot that it is replacing, and with failed ones.
+    owner = models.ForeignKey(settings.AUTH_USER_MODEL, null=True, on_delete=models.SET_NULL, related_name="+")
+    owner_name = models.CharField(max_length=64)
+    token_id = models.CharField(max_length=64, blank=True)
+
+    state = models.CharField(max_length=10, choices=State, default=State.SAVING)
+    error = models.TextField(blank=True)
+    sandbox = models.CharField(max_length=20)
+    source_vm = models.CharField(max_length=20, blank=True)  # That sandbox's VM, until it is saved.
+    saved_id = models.CharField(max_length=20, blank=True)  # The launcher's name for its files.
+    size_mib = models.IntegerField(default=0)
+    created_at = models.DateTimeField(default=timezone.now)
+
+    # These are `inheritance.OF_MEMORY`.
+    image = models.CharField(max_length=64)
+    image_digest = models.CharField(max_length=71)
+    vcpus = models.IntegerField()
+    memory_mib = models.IntegerField()
+    disk_mib = models.IntegerField()
+    placeholder_seed = models.CharField(max_length=64)
+    image_config = models.JSONField(default=dict)
+    env = models.JSONField(default=dict)
+
+    class Meta:
+        indexes = [models.Index(fields=["state"], name="snapshot_state")]
+
+    def __str__(self) -> str:
+        return f'snapshot "{self.name}"'
+
+    @property
+    def event_fields(self) -> dict[str, str]:
+        return {"subject": f"snapshot:{self.name}", "sandbox": self.sandbox}
 
 
 class Listing(models.Model):
@@ -246,7 +297,7 @@ class OpenCommand(models.Model):
 class DeniedDestination(models.Model):
     """A host and port that counts towards a sandbox's tripwire. The gateway writes it with the denial's event."""
 
-    sandbox = models.CharField(max_length=20, db_index=True)
+    sandbox = models.CharField(max_length=20, db_index=True)  # Or a snapshot, which passes them on.
     host = models.TextField()
     port = models.IntegerField()
 

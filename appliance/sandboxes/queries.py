@@ -2,17 +2,18 @@
 
 import time
 from collections.abc import Callable, Iterator, Sequence
+from typing import Any
 
-from django.db.models import Q, QuerySet
+from django.db.models import Q, QuerySet, Sum
 
 from appliance import schemas
-from appliance.access import bounds
+from appliance.access import bounds, references
 from appliance.access.callers import Caller
 from appliance.access.models import Account
 from appliance.errors import NotFound
 from appliance.sandboxes import keywords
-from appliance.sandboxes.models import Kind, Sandbox
-from appliance.sandboxes.states import UNFINISHED
+from appliance.sandboxes.models import Kind, Sandbox, Snapshot
+from appliance.sandboxes.states import UNFINISHED, State
 from appliance.store import notifications
 
 LONGEST_WAIT = 60
@@ -90,6 +91,37 @@ def own_rows(caller: Caller, kind: str, *states: str) -> QuerySet[Sandbox]:
     return Sandbox.objects.filter(state__in=states, owner=caller.account.pk or 0, kind=kind)
 
 
+def all_snapshots() -> QuerySet[Snapshot]:
+    return Snapshot.objects.exclude(state=Snapshot.State.REMOVED).defer(*Snapshot.BULKY)
+
+
+def own_snapshots(caller: Caller) -> QuerySet[Snapshot]:
+    return all_snapshots().filter(owner=caller.account.pk or 0)
+
+
+def awaited_snapshots() -> QuerySet[Sandbox, Any]:
+    """Return the ids of the snapshots that work is yet to start from."""
+    return Sandbox.objects.filter(state__in=(State.QUEUED, State.STARTING), started_at=None).values("from_snapshot")
+
+
+def own_snapshot(caller: Caller, name_or_id: str) -> Snapshot | None:
+    """Find the caller's snapshot. A name stays with the saved one until its replacement is saved too."""
+    found = own_snapshots(caller).filter(Q(id=name_or_id) | Q(name=name_or_id))
+    return max(found, key=lambda one: (one.state == Snapshot.State.READY, one.number), default=None)
+
+
+def no_snapshot(caller: Caller, name_or_id: str) -> str:
+    return references.missing("snapshot", name_or_id, own_snapshots(caller).values_list("name", flat=True))
+
+
+def saved_mib(owner_id: int | None, *, without_sandbox: int = 0, without_snapshots: Sequence[str] = ()) -> int:
+    """Return the disk space that an owner's paused sandboxes and snapshots take, which `paused_mib` bounds."""
+    paused = Sandbox.objects.filter(state__in=UNFINISHED, owner=owner_id).exclude(pk=without_sandbox)
+    named = Snapshot.objects.filter(owner=owner_id).exclude(Q(id__in=without_snapshots) | Q(state=Snapshot.State.LOST))
+    sums = paused.aggregate(size=Sum("snapshot_mib")), named.aggregate(size=Sum("size_mib"))
+    return sum(one["size"] or 0 for one in sums)
+
+
 def why_not(owner: Account | None, sandbox: Sandbox) -> str:
     """Say why the owner (None if deleted) may no longer have this work, or nothing if they may."""
     why = bounds.why_not(owner, sandbox.profile, sandbox.secrets, sandbox.image)
@@ -120,7 +152,7 @@ def wait_until(caller: Caller, kind: str, id: str, reached: Callable[[Sandbox], 
 
 
 def uses(kind: str, name: str) -> Iterator[str]:
-    """Return the unfinished work that uses a profile, a secret or an image."""
+    """Return the unfinished work that uses a profile, a secret or an image, and the snapshots of an image."""
     lookup = {"profile": Q(profile=name), "image": Q(image=name), "secret": Q(secrets__icontains=f'"{name}"')}
     if kind not in lookup:
         return
@@ -129,3 +161,7 @@ def uses(kind: str, name: str) -> Iterator[str]:
     for sandbox in Sandbox.objects.filter(lookup[kind], pk__in=unfinished).only("id", "kind", "secrets")[:MOST_USES]:
         if kind != "secret" or name in sandbox.secrets:
             yield str(sandbox)
+    if kind == "image":
+        usable = Snapshot.objects.filter(image=name, state__in=(Snapshot.State.SAVING, Snapshot.State.READY))
+        for snapshot in usable.defer(*Snapshot.BULKY)[:MOST_USES]:
+            yield f"{snapshot} of {snapshot.owner_name} ({snapshot.id})"

@@ -1,5 +1,6 @@
 """Defines what a request for a task or a sandbox may say, and builds its row."""
 
+import json
 import secrets
 from collections.abc import Mapping
 from typing import Any
@@ -11,9 +12,9 @@ from appliance.egress import grants
 from appliance.errors import Conflict, Forbidden, Invalid
 from appliance.machines.model import BOUNDS
 from appliance.policy import parse_narrowing
-from appliance.sandboxes import host, queries
+from appliance.sandboxes import host, inheritance, queries
 from appliance.sandboxes.keywords import shortened as shortened
-from appliance.sandboxes.models import Image, Kind, Sandbox
+from appliance.sandboxes.models import Image, Kind, Sandbox, Snapshot
 from appliance.store import generation
 
 ID = {"type": "string", "pattern": "^[0-9a-f]{20}$", "x-expects": "an id of 20 hexadecimal characters"}
@@ -25,11 +26,13 @@ IMAGE = {
 PATH = {"type": "string", "minLength": 1, "maxLength": 4096}
 ARGUMENT = {"type": "string", "maxLength": 131071}  # What Linux allows for one.
 COMMAND = schemas.array(ARGUMENT, 4096, minItems=1, description="The program and its arguments. No shell reads them.")
+MOST_ENV_BYTES = 1 << 20
 ENV = schemas.mapping(schemas.VARIABLE, ARGUMENT, 256)
 TIMEOUT = schemas.integer(description="Seconds, counted from `running`.")
 
 COMMON: dict[str, schemas.Schema] = {
     "image": IMAGE,
+    "snapshot": {**schemas.NAME, "description": "Your snapshot to start from, by name or id. It sets image and sizes."},
     "profile": schemas.NAME,
     "secrets": schemas.array(schemas.NAME, 64),
     "env": ENV,
@@ -68,7 +71,10 @@ SANDBOX = schemas.record({**COMMON, "network": NETWORK, "on_timeout": {"enum": [
 
 def build(caller: Caller, kind: Kind, request: Mapping[str, Any]) -> Sandbox:
     """Build the unsaved row for a request that has passed its schema. Raise unless the role allows all of it."""
-    if request.get("image", "").startswith("sha256:"):
+    snapshot = _snapshot(caller, request["snapshot"]) if "snapshot" in request else None
+    if snapshot:
+        request = _on_machine_of(snapshot, request)
+    elif request.get("image", "").startswith("sha256:"):
         request = {**request, "image": _name_of(caller, request["image"])}
     asked = bounds.resolve(caller, request, host.limits())
     image = _image(asked["image"])
@@ -89,6 +95,10 @@ def build(caller: Caller, kind: Kind, request: Mapping[str, Any]) -> Sandbox:
         labels=asked.get("labels", {}),
         **{name: asked[name] for name in ("image", "profile", "secrets", "timeout", *BOUNDS)},
     )
+    if snapshot:
+        vars(sandbox).update(inheritance.of_memory(snapshot), env=_joined_env(snapshot, env))
+        sandbox.from_snapshot, sandbox.from_snapshot_name = snapshot.id, snapshot.name
+        sandbox.snapshot_id = snapshot.saved_id
     sandbox.shape  # noqa: B018  Refuses a role's default that no VM can have.
     return sandbox
 
@@ -99,6 +109,9 @@ def confirm(caller: Caller, sandbox: Sandbox, checked_at: int) -> None:
     The checks in `build` may compile a large profile, so they run before the lock is taken. Sizes are checked again
     when the work starts.
     """
+    # Once no row names a snapshot's files, the worker deletes them.
+    if sandbox.pk is None and sandbox.from_snapshot and not queries.own_snapshot(caller, sandbox.from_snapshot):
+        raise Conflict(f'snapshot "{sandbox.from_snapshot_name}" was removed or replaced just now', field="snapshot")
     if generation.current() == checked_at:
         return
     caller.confirm()
@@ -107,9 +120,40 @@ def confirm(caller: Caller, sandbox: Sandbox, checked_at: int) -> None:
     for kind, field, names in (("profile", "profile", [sandbox.profile]), ("secret", "secrets", sandbox.secrets)):
         if gone := set(names).difference(references.names(kind)):
             raise Invalid(references.missing(kind, min(gone), ()), field=field)
-    # A fork keeps its parent's image. Other work must not name a replaced one, whose file may be gone.
-    if sandbox.pk is None and not sandbox.parent and _image(sandbox.image).digest != sandbox.image_digest:
+    # An heir keeps its source's image. Other work must not name a replaced one, whose file may be gone.
+    inherits = sandbox.parent or sandbox.from_snapshot
+    if sandbox.pk is None and not inherits and _image(sandbox.image).digest != sandbox.image_digest:
         raise Conflict(f'image "{sandbox.image}" was replaced just now; send the request again', field="image")
+
+
+def _snapshot(caller: Caller, name_or_id: str) -> Snapshot:
+    """Find a snapshot to start from. Its memory holds what its owner worked on, so no role opens another's."""
+    if not (snapshot := queries.own_snapshot(caller, name_or_id)):
+        raise Invalid(queries.no_snapshot(caller, name_or_id), field="snapshot")
+    if snapshot.state != Snapshot.State.READY:
+        raise Conflict(f"{snapshot} is not ready: {snapshot.error or 'it is being saved'}", field="snapshot")
+    try:
+        snapshot.refresh_from_db(fields=Snapshot.BULKY)
+    except Snapshot.DoesNotExist:
+        raise Conflict(f"{snapshot} was removed or replaced just now", field="snapshot") from None
+    return snapshot
+
+
+def _on_machine_of(snapshot: Snapshot, request: Mapping[str, Any]) -> dict[str, Any]:
+    """Put the snapshot's image and sizes into the request, so that the role is asked about them."""
+    fixed = {name: getattr(snapshot, name) for name in inheritance.MACHINE}
+    for name, value in fixed.items():
+        if request.get(name, value) not in (value, snapshot.image_digest):
+            raise Invalid(f"{snapshot} has {name} {value}, which cannot change; leave {name} out", field=name)
+    return {**request, **fixed}
+
+
+def _joined_env(snapshot: Snapshot, own: Mapping[str, str]) -> dict[str, str]:
+    """Lay the request's variables over the snapshot's, within bounds, since each generation could add to them."""
+    env, most = {**snapshot.env, **own}, ENV["maxProperties"]
+    if len(env) > most or (own and len(json.dumps(env, ensure_ascii=False).encode()) > MOST_ENV_BYTES):
+        raise Invalid(f"with those of {snapshot}, there are more than {most} variables or 1 MiB of them", field="env")
+    return env
 
 
 def _image(name: str) -> Image:
@@ -135,4 +179,5 @@ def summary(sandbox: Sandbox) -> dict[str, Any]:
         "granted_secrets": sandbox.secrets,
         "env": sorted(sandbox.env),
         **sizes,
+        **({"snapshot": sandbox.from_snapshot} if sandbox.from_snapshot else {}),
     }

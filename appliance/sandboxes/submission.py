@@ -1,7 +1,5 @@
 """Accepts tasks."""
 
-import hashlib
-import json
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -12,14 +10,14 @@ from appliance import schemas
 from appliance.access import bounds
 from appliance.access.callers import Caller, guarded
 from appliance.environment import host_settings
-from appliance.errors import Conflict, Fault, Invalid, TooMany
-from appliance.sandboxes import host, keywords, queries, specs, transitions
+from appliance.errors import Fault, Invalid, TooMany
+from appliance.sandboxes import host, idempotency, keywords, queries, specs, transitions
 from appliance.sandboxes.models import InputFile, Kind, Sandbox, Upload
 from appliance.sandboxes.states import State
 from appliance.store import generation
 from appliance.store.transactions import write_lock
 
-IDEMPOTENCY_KEY = {"type": "string", "maxLength": 255}
+IDEMPOTENCY_KEY = idempotency.KEY
 
 
 @guarded
@@ -27,17 +25,15 @@ def submit(caller: Caller, request: Mapping[str, Any], idempotency_key: str = ""
     """Queue a task. With the key and the request of an earlier one, return that one."""
     caller.require("tasks.submit")
     schemas.validate(request, specs.TASK)
-    schemas.validate(idempotency_key, IDEMPOTENCY_KEY, "Idempotency-Key")
     if not request["command"][0]:
         raise Invalid(faults=[Fault("the program's name is empty", "command[0]")])
-    encoded = json.dumps(request, sort_keys=True).encode()
-    request_hash = hashlib.sha256(encoded).hexdigest()
-    if earlier := _earlier(caller, idempotency_key, request_hash):
+    keyed = idempotency.Keyed(caller, idempotency_key, request)
+    if earlier := keyed.earlier():
         return earlier
 
     checked_at, files = generation.current(), request.get("files", ())
     task = specs.build(caller, Kind.TASK, request)
-    task.idempotency_key, task.request_hash, task.request_bytes = idempotency_key, request_hash, len(encoded)
+    keyed.mark(task)
     task.command, task.artifact_globs, task.input_count = request["command"], request.get("artifacts", []), len(files)
     task.workdir, task.root = request.get("workdir", ""), request.get("root", False)
     task.stdin = request.get("stdin", False)
@@ -48,7 +44,7 @@ def submit(caller: Caller, request: Mapping[str, Any], idempotency_key: str = ""
         _require_queue_capacity(caller, task)
 
     with write_lock(savepoint=True):
-        if earlier := _earlier(caller, idempotency_key, request_hash):
+        if earlier := keyed.earlier():
             return earlier
         specs.confirm(caller, task, checked_at)
         host.require_open()
@@ -70,16 +66,6 @@ def _require_queue_capacity(caller: Caller, task: Sandbox) -> None:
     else:
         return
     raise TooMany(f'"{caller.name}" is at its limit of {limit}; submit this one when some have started')
-
-
-def _earlier(caller: Caller, key: str, request_hash: str) -> Sandbox | None:
-    if not key:
-        return None
-    keyed = Sandbox.objects.exclude(idempotency_key="")  # Spelled out so that the partial index serves.
-    task = keyed.filter(owner=caller.account.pk, idempotency_key=key).first()
-    if task and task.request_hash != request_hash:
-        raise Conflict(f"this Idempotency-Key was used for task {task.id}, with another body", field="Idempotency-Key")
-    return task
 
 
 def _check_files(caller: Caller, files: Sequence[Mapping[str, str]]) -> None:

@@ -3,8 +3,8 @@
 from collections.abc import Sequence
 
 from appliance.audit import batches
-from appliance.sandboxes.models import DeniedDestination, Sandbox
-from appliance.sandboxes.states import UNFINISHED
+from appliance.sandboxes import inheritance
+from appliance.sandboxes.models import DeniedDestination
 from appliance.store.transactions import snapshot, write_lock
 
 _BATCH = 500
@@ -23,9 +23,9 @@ def store(denied: Sequence[tuple[str, str, int]]) -> None:
 
 
 def prune() -> None:
-    """Delete the destinations of sandboxes that have ended."""
+    """Delete the destinations of sandboxes that have ended and of snapshots that are gone."""
     with snapshot():
         counted = set(DeniedDestination.objects.values_list("sandbox", flat=True).distinct())
-        ended = counted.difference(Sandbox.objects.filter(state__in=UNFINISHED).values_list("id", flat=True))
+        ended = counted.difference(inheritance.holders())
     for sandbox in ended:
         batches.delete(DeniedDestination.objects.filter(sandbox=sandbox))

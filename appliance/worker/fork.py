@@ -27,7 +27,7 @@ def snapshot_parent(copy: Sandbox) -> None:
     """Take the snapshot for `copy` and the others of its fork, and let them start."""
     failure = ""
     try:
-        _save(copy)
+        save_running(copy.parent, copy.source_vm, copy.snapshot_id)
     except LauncherDown:
         raise
     except Problem as error:
@@ -43,14 +43,16 @@ def snapshot_parent(copy: Sandbox) -> None:
     batches.write_each(sorted(siblings, key=lambda id: id == copy.id), release)  # The leased row goes last.
 
 
-def _save(copy: Sandbox) -> None:
-    launcher, parent = host.launcher(), Sandbox.objects.get(id=copy.parent)
+def save_running(sandbox_id: str, vm_id: str, snapshot_id: str) -> int:
+    """Save a sandbox's VM, unless an earlier try did, and let it run on. Return the snapshot's size in bytes."""
+    launcher, parent = host.launcher(), Sandbox.objects.get(id=sandbox_id)
     if parent.state == State.STOPPED:
         raise Problem(f"it was stopped: {parent.error}")
     with _saving:
-        if copy.snapshot_id not in {snapshot.id for snapshot in launcher.snapshots()}:
-            launcher.save(copy.source_vm, copy.snapshot_id, keep_running=True)
-    if parent.vm_id == copy.source_vm:
-        with suppress(Problem), host.guest(parent.vm_id) as guest:
+        sizes = {snapshot.id: snapshot.size for snapshot in launcher.snapshots()}
+        size = sizes[snapshot_id] if snapshot_id in sizes else launcher.save(vm_id, snapshot_id, keep_running=True)
+    if parent.vm_id == vm_id:
+        with suppress(Problem), host.guest(vm_id) as guest:
             guest.wait_ready(10)
             guest_setup.prepare(guest, parent)  # Its clock stood still, and its copies know its randomness.
+    return size

@@ -8,7 +8,7 @@ from django.utils import timezone
 from appliance.access import bounds
 from appliance.errors import Problem
 from appliance.machines.client import LauncherDown
-from appliance.sandboxes import guest_setup, host, lifecycle, transitions
+from appliance.sandboxes import guest_setup, host, queries, transitions
 from appliance.sandboxes.models import Sandbox
 from appliance.sandboxes.states import State
 from appliance.store.transactions import write_lock
@@ -19,7 +19,8 @@ def pause(sandbox: Sandbox) -> None:
         return
     try:
         size = math.ceil(_save(sandbox) / host.MIB)
-        bounds.check(sandbox.owner.role, "paused_mib", lifecycle.paused_mib(sandbox) + size, host.limits())
+        held = queries.saved_mib(sandbox.owner_id, without_sandbox=sandbox.pk)
+        bounds.check(sandbox.owner.role, "paused_mib", held + size, host.limits())
     except LauncherDown:
         raise
     except Problem as error:

@@ -10,7 +10,7 @@ from appliance.errors import NotFound, Problem, Unavailable
 from appliance.machines.client import LauncherDown
 from appliance.machines.guest import Guest, GuestFault
 from appliance.machines.templates import boot_seconds
-from appliance.sandboxes import guest_setup, host, transitions
+from appliance.sandboxes import guest_setup, host, inheritance, transitions
 from appliance.sandboxes.models import Sandbox
 from appliance.sandboxes.states import State
 from appliance.store.transactions import write_lock
@@ -28,6 +28,7 @@ class BadInput(Problem):
 
 def provision(sandbox: Sandbox) -> None:
     try:
+        inheritance.receive(sandbox)
         start_kind = _start_vm(sandbox)
         with host.guest(sandbox.vm_id) as guest:
             if start_kind != "pool":  # A spare has answered already.

@@ -18,9 +18,9 @@ from appliance.errors import Unavailable
 from appliance.machines.client import HostStatus, Machine, Shape
 from appliance.sandboxes import host, lifecycle, transitions
 from appliance.sandboxes.models import BULKY, Image, Sandbox
-from appliance.sandboxes.states import ACTIVE, UNFINISHED, State
+from appliance.sandboxes.states import ACTIVE, State
 from appliance.store import generation, notifications
-from appliance.worker import fork, leases, provision, review, steps
+from appliance.worker import fork, leases, provision, review, snapshots, steps
 from appliance.worker.follow import Follower, timeout_message
 from appliance.worker.guard import isolated
 from appliance.worker.pool import pool
@@ -72,8 +72,11 @@ class Reconciler:
     def tick(self, now: float) -> None:
         active = list(Sandbox.objects.filter(state__in=ACTIVE).defer(*BULKY))
         copies = list(fork.waiting().defer(*BULKY))  # Read second, so that no VM is missed by both.
+        unsaved = snapshots.waiting()
         try:
             self._advance_all(active, copies, now)
+            for snapshot in snapshots.due(unsaved):
+                steps.dispatch(steps.save_snapshot, snapshot.id)
             self._retire_followers(active)
             if self.status is None or now - self.surveyed >= SURVEY_SECONDS:
                 self._survey(active)
@@ -82,7 +85,7 @@ class Reconciler:
             self._review()
             self._maintain_pool(active, queue_is_empty)
         finally:
-            self._release_vms(active, copies)
+            self._release_vms(active, {one.source_vm for one in copies} | {one.source_vm for one in unsaved})
 
     def _advance_all(self, active: list[Sandbox], copies: list[Sandbox], now: float) -> None:
         slow = steps.in_slow_steps()
@@ -135,9 +138,9 @@ class Reconciler:
 
     def _survey(self, active: list[Sandbox]) -> None:
         """Find what was lost and what was left over. The launcher is asked first, so that nothing new looks stray."""
-        launcher = host.launcher()
+        launcher, named = host.launcher(), snapshots.saved()
         try:
-            self.status, machines, snapshots = launcher.status(), launcher.machines(), launcher.snapshots()
+            self.status, machines, saved = launcher.status(), launcher.machines(), launcher.snapshots()
         except Unavailable:
             self.status = None
             return
@@ -149,10 +152,11 @@ class Reconciler:
 
         pool.drop({machine.id for machine in machines if not machine.alive})
         self.vm_ids |= by_id.keys()
-        named = set(Sandbox.objects.filter(state__in=UNFINISHED).values_list("snapshot_id", flat=True))
-        for snapshot in snapshots:
-            if snapshot.id not in named:
-                steps.dispatch(steps.drop_snapshot, snapshot.id)
+        on_disk = {snapshot.id for snapshot in saved}
+        for snapshot_id in on_disk - steps.saved_vms_in_use():
+            steps.dispatch(steps.drop_snapshot, snapshot_id)
+        with isolated("the survey of snapshots"):
+            snapshots.survey(named, on_disk)
         rows = Sandbox.objects.defer(*BULKY)
         for sandbox in rows.filter(state=State.PAUSED, deadline__lte=timezone.now())[: review.MOST_IN_A_ROUND]:
             with isolated(sandbox):
@@ -176,9 +180,9 @@ class Reconciler:
         if job := pool.next_job(shape, room - pool.memory_mib(), quiet):
             steps.dispatch(steps.refill_pool, steps.POOL, asdict(job))
 
-    def _release_vms(self, active: list[Sandbox], copies: list[Sandbox]) -> None:
+    def _release_vms(self, active: list[Sandbox], to_save: set[str]) -> None:
         """Stop each VM that no row names any longer. If a message is lost, the next survey finds the VM again."""
-        wanted = {one.vm_id for one in active if one.vm_id} | {one.source_vm for one in copies} | pool.vm_ids()
+        wanted = {one.vm_id for one in active if one.vm_id} | to_save | pool.vm_ids()
         for vm_id in self.vm_ids - wanted:
             steps.dispatch(steps.destroy_vm, vm_id)
         self.vm_ids = wanted

@@ -2,6 +2,7 @@
 
 The reconciler sends one in each round for as long as a step is due and not under way. A step on a row claims the row
 with a lease. A chore concerns a VM, a snapshot or the pool, and writes nothing, so that it also works on a full disk.
+Only `save_snapshot` writes: the row of a named snapshot, by a conditional UPDATE.
 """
 
 import logging
@@ -17,11 +18,12 @@ from django.db import DatabaseError
 from appliance.errors import NotFound, Unavailable
 from appliance.machines.client import Shape
 from appliance.sandboxes import host
-from appliance.sandboxes.models import Sandbox
+from appliance.sandboxes.models import Sandbox, Snapshot
 from appliance.sandboxes.states import ACTIVE, UNFINISHED, State
 from appliance.store import notifications
 from appliance.store.queue import huey
-from appliance.worker import collect, fork, leases, pause, provision
+from appliance.store.transactions import snapshot
+from appliance.worker import collect, fork, leases, pause, provision, snapshots
 from appliance.worker.pool import pool
 
 log = logging.getLogger(__name__)
@@ -117,9 +119,21 @@ def align_deadline(vm_id: str) -> None:
                 host.launcher().set_time_left(vm_id, max(left, 0))
 
 
+@_chore(priority=2)
+def save_snapshot(id: str) -> None:
+    snapshots.save(id)
+
+
+def saved_vms_in_use() -> set[str]:
+    """Return the launcher's snapshots that some row names. Files pass both ways between sandboxes and snapshots."""
+    with snapshot():
+        work = Sandbox.objects.filter(state__in=UNFINISHED).values_list("snapshot_id", flat=True)
+        return {*work, *Snapshot.objects.values_list("saved_id", flat=True)}
+
+
 @_chore(priority=0)
 def drop_snapshot(snapshot_id: str) -> None:
-    if not Sandbox.objects.filter(state__in=UNFINISHED, snapshot_id=snapshot_id).exists():
+    if snapshot_id not in saved_vms_in_use():
         host.launcher().drop_snapshot(snapshot_id)
 
 

@@ -1,0 +1,57 @@
+"""Says what a fork takes over from its parent, and what work takes over from the snapshot that it starts from.
+
+The fields of a row are copied when the request is accepted. What the source had spent is copied by the worker, since
+it may be too large for one transaction: into a snapshot when that is saved, and into an heir before it first runs.
+"""
+
+from collections.abc import Iterable
+from typing import Any
+
+from appliance.sandboxes.models import DeniedDestination, Sandbox, Snapshot
+from appliance.sandboxes.states import UNFINISHED
+from appliance.store import batches
+
+# What the saved VM cannot run without.
+MACHINE = ("image", "vcpus", "memory_mib", "disk_mib")
+# What its memory holds, and so every heir keeps. Running processes go on using the placeholders that they have.
+OF_MEMORY = (*MACHINE, "image_digest", "image_config", "placeholder_seed", "env")
+# A fork also keeps its parent's request. Work that starts from a snapshot makes a request of its own.
+OF_REQUEST = ("profile", "narrowing", "secrets", "labels", "on_timeout", "auto_resume")
+
+_BATCH = 100
+
+
+def of_memory(source: Sandbox | Snapshot) -> dict[str, Any]:
+    """Return the fields that a snapshot takes from its sandbox, and passes on to the work that starts from it."""
+    return {name: getattr(source, name) for name in OF_MEMORY}
+
+
+def of_fork(parent: Sandbox) -> dict[str, Any]:
+    return of_memory(parent) | {name: getattr(parent, name) for name in OF_REQUEST}
+
+
+def copy_spent(source_id: str, heir_id: str) -> None:
+    """Add to the heir all that the source has spent. Each is a sandbox or a snapshot, and this may be repeated."""
+    rows = DeniedDestination.objects.values_list("host", "port")
+    new = set(rows.filter(sandbox=source_id)).difference(rows.filter(sandbox=heir_id))
+    copies = [DeniedDestination(sandbox=heir_id, host=host, port=port) for host, port in new]
+    parts = (copies[at : at + _BATCH] for at in range(0, len(copies), _BATCH))
+    batches.write_each(parts, DeniedDestination.objects.bulk_create)
+
+
+def receive(heir: Sandbox) -> None:
+    """Give a fork, or work from a snapshot, what its source had spent. A resumed sandbox has its own count."""
+    if heir.started_at is None and (source_id := heir.from_snapshot or heir.parent):
+        copy_spent(source_id, heir.id)
+
+
+def holders() -> set[str]:
+    """Return the ids of the sandboxes and snapshots whose spending is still counted, or is yet to be passed on."""
+    unfinished = Sandbox.objects.filter(state__in=UNFINISHED)
+    groups: Iterable[tuple[str, ...]] = (
+        *unfinished.values_list("id"),
+        *unfinished.filter(started_at=None).values_list("parent", "from_snapshot"),
+        *Snapshot.objects.values_list("id"),
+        *Snapshot.objects.filter(state=Snapshot.State.SAVING).values_list("sandbox"),
+    )
+    return {id for group in groups for id in group}
