@@ -50,7 +50,7 @@ class _AlwaysJson(BaseContentNegotiation):
 class View(APIView):
     content_negotiation_class = _AlwaysJson
     http_method_names = ["get", "head", "post", "put", "patch", "delete"]
-    pagination_class = Pagination
+    pagination_class: type[Pagination] = Pagination
     format_kwarg = None
     request: Request
 

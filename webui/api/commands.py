@@ -7,16 +7,18 @@ from typing import Any
 
 from django.http import HttpResponseBase
 from django.urls import path
+from rest_framework.serializers import BooleanField, CharField, IntegerField, Serializer
 
 from appliance import schemas
 from appliance.errors import Problem
-from appliance.machines.guest import Command, Exit
+from appliance.machines.guest import Exit
 from appliance.sandboxes import specs, stdin, workspace
 from appliance.sandboxes.workspace import Workspace
-from appliance.schemas import BOOLEAN, INTEGER, STRING
+from appliance.schemas import BOOLEAN
 from webui import downloads
 from webui.api import reading, sse
-from webui.api.base import Request, Response, View, describe, only_page, page_of, slot, stream
+from webui.api.base import Request, Response, View, describe, slot, stream
+from webui.api.replies import TextOrNull, Texts
 from webui.api.work import FULL_WAIT, WAIT, inside
 
 MOST_REPLIED = 1 << 20
@@ -37,16 +39,6 @@ START = schemas.record(
     ["command"],
 )
 SIGNAL = schemas.record({"signal": {"enum": [known.name for known in signal.Signals]}}, ["signal"])
-ENDING = {
-    "exit_code": schemas.nullable(INTEGER),
-    "timed_out": BOOLEAN,
-    "out_of_memory": schemas.nullable({**BOOLEAN, "description": "Null if the sandbox's agent is too old to tell."}),
-    "note": schemas.nullable({**STRING, "description": "What memory had to do with its end, in words."}),
-}
-COMMAND = schemas.record(
-    {"id": STRING, "pid": INTEGER, "command": {"type": "array", "items": STRING}, "user": STRING, **ENDING}
-)
-RESULT = schemas.record({**COMMAND["properties"], "stdout": STRING, "stderr": STRING, "truncated": BOOLEAN})
 STDIN_QUERY: dict[str, schemas.Schema] = {
     "close": {**BOOLEAN, "default": False, "description": "End its input after these bytes."},
     "wait": {**WAIT, "description": "The most seconds to wait for it to read. The reply is then a 200."},
@@ -54,23 +46,30 @@ STDIN_QUERY: dict[str, schemas.Schema] = {
 MOST_STDIN = 1 << 40
 
 
-def show(space: Workspace, command: Command) -> dict[str, Any]:
-    return {
-        "id": command.id,
-        "pid": command.pid,
-        "command": command.argv,
-        "user": command.user,
-        **_ending(space, command.exit),
-    }
+class EndingSerializer(Serializer):
+    exit_code = IntegerField(source="exit.code", allow_null=True)
+    timed_out = BooleanField(source="exit.timed_out", default=False)
+    out_of_memory = BooleanField(
+        source="exit.out_of_memory", default=False, allow_null=True, help_text="Null if the agent is too old to tell."
+    )
+    note = TextOrNull(help_text="What memory had to do with its end, in words.")
+
+
+class CommandSerializer(EndingSerializer):
+    id = CharField()
+    pid = IntegerField(required=False)
+    command = Texts(source="argv", required=False)
+    user = CharField(required=False)
+
+
+class ResultSerializer(CommandSerializer):
+    stdout = CharField(required=False)
+    stderr = CharField(required=False)
+    truncated = BooleanField(required=False)
 
 
 def _ending(space: Workspace, exit: Exit | None) -> dict[str, Any]:
-    return {
-        "exit_code": exit.code if exit else None,
-        "timed_out": bool(exit and exit.timed_out),
-        "out_of_memory": exit.out_of_memory if exit else False,
-        "note": (exit and exit.memory_note(space.sandbox.memory_mib)) or None,
-    }
+    return {"exit": exit, "note": exit and exit.memory_note(space.sandbox.memory_mib)}
 
 
 def _result(space: Workspace, command_id: str, seconds: float) -> dict[str, Any]:
@@ -89,12 +88,12 @@ def _result(space: Workspace, command_id: str, seconds: float) -> dict[str, Any]
 
 
 class Commands(View):
-    @describe("List running commands, and the latest that ended", reply=page_of(COMMAND))
+    @describe("List running commands, and the latest that ended", reply=CommandSerializer(many=True))
     def get(self, request: Request, id: str) -> Response:
         with inside(request, id) as space:
-            return only_page(show(space, command) for command in space.commands())
+            return self.reply(vars(command) | _ending(space, command.exit) for command in space.commands())
 
-    @describe("Run a command", body=START, reply=RESULT, status=201, query=FULL_WAIT)
+    @describe("Run a command", body=START, reply=ResultSerializer(), status=201, query=FULL_WAIT)
     def post(self, request: Request, id: str) -> Response:
         """Answers with the exit and the first MiB of each stream as text. After `wait` seconds `exit_code` is null
         and the command runs on. `stream/` has the exact bytes."""
@@ -111,14 +110,14 @@ class Commands(View):
                 terminal=(size["columns"], size["rows"]) if size else None,
             )
             result = {} if asked.get("background") else _result(space, command.id, seconds)
-        return Response({**show(space, command), **result}, status=201)
+        return self.reply(vars(command) | _ending(space, command.exit) | result)
 
 
 class One(View):
-    @describe("Wait for a command's result", reply=RESULT, query=FULL_WAIT)
+    @describe("Wait for a command's result", reply=ResultSerializer(), query=FULL_WAIT)
     def get(self, request: Request, id: str, command: str) -> Response:
         with inside(request, id) as space:
-            return Response(_result(space, command, self.query(FULL_WAIT)["wait"]))
+            return self.reply(_result(space, command, self.query(FULL_WAIT)["wait"]))
 
 
 class Stream(View):
@@ -141,7 +140,8 @@ def _events(space: Workspace, command_id: str, offsets: list[int]) -> Iterator[s
                     offsets[1] = output.stderr_offset
                     yield sse.output("stderr", output.stderr, offsets)
                 if output.exit:
-                    yield sse.event("end", {**_ending(space, output.exit), "truncated": output.truncated}, offsets)
+                    ending = EndingSerializer(_ending(space, output.exit)).data
+                    yield sse.event("end", {**ending, "truncated": output.truncated}, offsets)
                 elif not (output.stdout or output.stderr):
                     yield sse.KEEPALIVE
     except Problem as error:

@@ -57,10 +57,9 @@ SWITCHED = schemas.complete({**LOCKDOWN["properties"], "notice": NOTICE})
 
 
 class SecretValue(View):
-    @describe("Set or rotate a secret's value", body=VALUE, reply=SECRETS.saved_reply)
+    @describe("Set or rotate a secret's value", body=VALUE, reply=SECRETS.saved_reply, needs=("secrets.manage",))
     def put(self, request: Request, name: str) -> Response:
         """The value is sealed to the gateway's key. No route gives it back."""
-        request.caller.require("secrets.manage")
         body = self.body(VALUE)
         secret = secrets.set_value(request.caller, name, body["value"], body.get("version"))
         return Response(SECRETS.saved(secret, secrets.value_warnings(body["value"])))
@@ -75,14 +74,12 @@ class Explain(View):
 
 
 class Lockdown(View):
-    @describe("Say whether the site is locked down", reply=LOCKDOWN)
+    @describe("Say whether the site is locked down", reply=LOCKDOWN, needs=("config.view", "work.contain"))
     def get(self, request: Request) -> Response:
-        request.caller.require("config.view", "work.contain")
         return Response(lockdown.state())
 
-    @describe("Deny all egress, or lift that", body=SWITCH, reply=SWITCHED)
+    @describe("Deny all egress, or lift that", body=SWITCH, reply=SWITCHED, needs=("work.contain",))
     def put(self, request: Request) -> Response:
-        request.caller.require("work.contain")
         return Response(lockdown.switch(request.caller, **self.body(SWITCH)))
 
 

@@ -1,20 +1,22 @@
 """The audit trail: searching, following, exporting and verifying it."""
 
 from contextlib import nullcontext
-from dataclasses import asdict
 from datetime import UTC, datetime
 from typing import Any
 
 from django.http import HttpResponse, HttpResponseBase
 from django.urls import path
+from rest_framework.serializers import BooleanField, ChoiceField
 
 from appliance import schemas
 from appliance.access import lookup, trail
-from appliance.audit import export, form, search
+from appliance.audit import export, form, search, summaries, verification, walk
 from appliance.audit.search import Filters, Page
 from appliance.errors import Invalid
 from appliance.schemas import BOOLEAN, INTEGER
-from webui.api.base import PAGE_QUERY, Request, Response, View, cut_page, describe, page_of, slot, stream
+from webui.api.base import PAGE_QUERY, Request, Response, View, cut_page, describe, slot, stream
+from webui.api.pages import Pagination
+from webui.api.replies import DataclassReply
 
 
 def _text(description: str, **more: Any) -> schemas.Schema:
@@ -57,39 +59,30 @@ EVENT = schemas.record(
     },
     required=form.FIELDS,
 )
-_REPORT = schemas.record(
-    {
-        "ok": BOOLEAN,
-        "message": schemas.STRING,
-        "first_bad": schemas.nullable(INTEGER),
-        **dict.fromkeys(("events", "archived_through", "signed_through"), INTEGER),
-        "signed_at": schemas.nullable(schemas.STRING),
-    }
-)
-_STATUS = schemas.record(
-    {
-        "state": {"type": "string", "enum": ["ok", "unsigned", "broken"]},
-        "message": schemas.STRING,
-        **dict.fromkeys(("newest", "signed_through", "archived_through"), INTEGER),
-        **dict.fromkeys(("signed_at", "verified_at"), schemas.nullable(schemas.STRING)),
-    }
-)
-_REACHED = schemas.record(
-    {
-        **dict.fromkeys(
-            ("agent", "profile", "host", "destination", "verdict", "rule", "first", "last"), schemas.STRING
-        ),
-        **dict.fromkeys(("count", "last_event"), INTEGER),
-        "secrets": NAMES,
-        "earlier_agent": {**BOOLEAN, "description": "The agent was deleted, and another has its name."},
-    }
-)
 
 
-def _noted_page(item: schemas.Schema) -> schemas.Schema:
-    page = page_of(item)
-    notes = {**NAMES, "description": "Present if a filter names what does not exist, or what was deleted."}
-    return {**page, "properties": {**page["properties"], "notes": notes}}
+class ReportSerializer(DataclassReply):
+    dataclass = walk.Report
+
+
+class ChainStatusSerializer(DataclassReply):
+    dataclass = verification.Status
+    state = ChoiceField(["ok", "unsigned", "broken"])
+
+
+class ReachedSerializer(DataclassReply):
+    dataclass = summaries.Reach
+    earlier_agent = BooleanField(help_text="The agent was deleted, and another has its name.")
+
+
+class NotedPagination(Pagination):
+    def get_paginated_response_schema(self, schema: Any) -> dict[str, Any]:
+        page = super().get_paginated_response_schema(schema)
+        notes = {**NAMES, "description": "Present if a filter names what does not exist, or what was deleted."}
+        return {**page, "properties": {**page["properties"], "notes": notes}}
+
+
+_EVENTS = NotedPagination().get_paginated_response_schema({"type": "array", "items": EVENT})
 
 
 def _noted(response: Response, notes: list[str]) -> Response:
@@ -107,7 +100,7 @@ def cursor_of(query: dict[str, Any]) -> int | None:
 
 
 class Events(View):
-    @describe("Search the audit trail", query=_LIST, reply=_noted_page(EVENT))
+    @describe("Search the audit trail", query=_LIST, reply=_EVENTS)
     def get(self, request: Request) -> Response:
         """The newest first. With `after` the oldest come first, and `wait` holds the reply until there is one."""
         query = self.query(_LIST)
@@ -142,16 +135,16 @@ class Export(View):
 
 
 class Verify(View):
-    @describe("Verify the whole chain", reply=_REPORT)
+    @describe("Verify the whole chain", reply=ReportSerializer())
     def post(self, request: Request) -> Response:
         """Takes seconds for each million events. A broken chain is a 200 whose `ok` is false."""
-        return Response(asdict(trail.verify(request.caller)))
+        return self.reply(trail.verify(request.caller))
 
 
 class Status(View):
-    @describe("How far the chain is signed, and what was last found", reply=_STATUS)
+    @describe("How far the chain is signed, and what was last found", reply=ChainStatusSerializer())
     def get(self, request: Request) -> Response:
-        return Response(asdict(trail.status(request.caller)))
+        return self.reply(trail.status(request.caller))
 
 
 class Key(View):
@@ -161,7 +154,9 @@ class Key(View):
 
 
 class Reach(View):
-    @describe("What was reached, with which secret and under which rule", query=_REACH, reply=_noted_page(_REACHED))
+    pagination_class = NotedPagination
+
+    @describe("What was reached, with which secret and by which rule", query=_REACH, reply=ReachedSerializer(many=True))
     def get(self, request: Request) -> Response:
         """One line for each agent, destination and outcome, the latest first. A name means its latest holder."""
         query = self.query(_REACH)
@@ -170,7 +165,7 @@ class Reach(View):
         found = trail.reached(
             request.caller, filters.agent, filters.secret, filters.verdict, limit + 1, cursor_of(query)
         )
-        return _noted(cut_page(request, found, limit, asdict, "last_event"), notes)
+        return _noted(cut_page(request, found, limit, self.show, "last_event"), notes)
 
 
 urlpatterns = [

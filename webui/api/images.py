@@ -1,31 +1,19 @@
 """images/ and image-jobs/: what sandboxes boot from, and the making of more."""
 
 from contextlib import nullcontext
-from typing import Any
 
 from django.urls import path
+from rest_framework.serializers import CharField, DictField
 
 from appliance import schemas
 from appliance.catalog import images
 from appliance.errors import Invalid
 from appliance.sandboxes import specs
 from appliance.sandboxes.models import Image, ImageJob
-from appliance.schemas import INTEGER, STRING, TIME
-from webui.api.base import PAGE_QUERY, Request, Response, View, describe, only_page, page, page_of, slot
+from webui.api.base import PAGE_QUERY, Request, Response, View, describe, page, slot
+from webui.api.replies import ModelReply
 from webui.api.work import WAIT
 
-IMAGE = schemas.record(
-    {
-        **dict.fromkeys(("name", "digest", "origin", "user", "workdir"), STRING),
-        "size": INTEGER,
-        "env": {"type": "object", "additionalProperties": STRING},
-        "created_at": TIME,
-    }
-)
-_JOB_TEXTS = ("id", "name", "state", "progress", "error", "digest")
-JOB = schemas.record(
-    {**dict.fromkeys((*_JOB_TEXTS, "owner"), STRING), "created_at": TIME, "ended_at": schemas.nullable(TIME)}
-)
 MAKE = schemas.record(
     {
         "name": schemas.NAME,
@@ -39,25 +27,41 @@ _CHECK = {"check": {**schemas.BOOLEAN, "description": "Only say, by a 204 or a r
 _WAIT = {"wait": {**WAIT, "default": 0}}
 
 
-def show(image: Image) -> dict[str, Any]:
-    fields = {name: getattr(image, name) for name in ("name", "digest", "size", "origin", "created_at")}
-    return {**fields, "env": {}, "user": "", "workdir": "", **image.config}
+class ImageSerializer(ModelReply):
+    env = DictField(source="config.env", child=CharField(), default=dict)
+    user = CharField(source="config.user", default="")
+    workdir = CharField(source="config.workdir", default="")
+
+    class Meta:
+        model = Image
+        fields = ["name", "digest", "size", "origin", "created_at"]
 
 
-def show_job(job: ImageJob) -> dict[str, Any]:
-    return {name: getattr(job, name) for name in (*_JOB_TEXTS, "created_at", "ended_at")} | {"owner": job.owner_name}
+class ImageJobSerializer(ModelReply):
+    state = CharField(help_text="queued, running, succeeded or failed")
+    owner = CharField(source="owner_name")
+
+    class Meta:
+        model = ImageJob
+        fields = ["id", "name", "progress", "error", "digest", "created_at", "ended_at"]
 
 
 class Images(View):
-    @describe("List images", query=PAGE_QUERY, reply=page_of(IMAGE))
+    @describe("List images", query=PAGE_QUERY, reply=ImageSerializer(many=True))
     def get(self, request: Request) -> Response:
         """Without `config.view` or `images.manage`, those that your role may use."""
-        return page(request, self.query(PAGE_QUERY), images.visible(request.caller), show, "name")
+        return page(request, self.query(PAGE_QUERY), images.visible(request.caller), self.show, "name")
 
-    @describe("Make or replace an image", body=MAKE, query=_CHECK, reply=JOB, status=(202, 204))
+    @describe(
+        "Make or replace an image",
+        body=MAKE,
+        query=_CHECK,
+        reply=ImageJobSerializer(),
+        status=(202, 204),
+        needs=("images.manage",),
+    )
     def post(self, request: Request) -> Response:
         """Answers with a job; follow it at `image-jobs/ID/`."""
-        request.caller.require("images.manage")
         asked = self.body(MAKE)
         if self.query(_CHECK).get("check"):
             images.check_name(request.caller, asked["name"])
@@ -68,13 +72,13 @@ class Images(View):
             job = images.import_upload(request.caller, asked["name"], asked["upload"], asked.get("tag", ""))
         else:
             job = images.save_sandbox(request.caller, asked["name"], asked["sandbox"])
-        return Response(show_job(job), status=202)
+        return self.reply(job)
 
 
 class One(View):
-    @describe("Read an image, by its name or its digest", reply=IMAGE)
+    @describe("Read an image, by its name or its digest", reply=ImageSerializer())
     def get(self, request: Request, name: str) -> Response:
-        return Response(show(images.get(request.caller, name)))
+        return self.reply(images.get(request.caller, name))
 
     @describe("Remove an image that nothing uses", status=204)
     def delete(self, request: Request, name: str) -> Response:
@@ -83,18 +87,17 @@ class One(View):
 
 
 class Jobs(View):
-    @describe("List the latest image jobs", reply=page_of(JOB))
+    @describe("List the latest image jobs", reply=ImageJobSerializer(many=True))
     def get(self, request: Request) -> Response:
-        return only_page(map(show_job, images.jobs(request.caller, 100)))
+        return self.reply(images.jobs(request.caller, 100))
 
 
 class OneJob(View):
-    @describe("Read an image job, or wait for its end", query=_WAIT, reply=JOB)
+    @describe("Read an image job, or wait for its end", query=_WAIT, reply=ImageJobSerializer())
     def get(self, request: Request, id: str) -> Response:
-        """`state` is `queued`, `running`, `succeeded` or `failed`."""
         wait = self.query(_WAIT)["wait"]
         with slot(request.caller) if wait else nullcontext():
-            return Response(show_job(images.job(request.caller, id, wait)))
+            return self.reply(images.job(request.caller, id, wait))
 
 
 urlpatterns = [

@@ -79,9 +79,8 @@ def _health() -> Iterator[Metric]:
 
 
 class Metrics(View):
-    @describe("Metrics for Prometheus", reply_type="text/plain")
+    @describe("Metrics for Prometheus", reply_type="text/plain", needs=("audit.view", "work.view_all"))
     def get(self, request: Request) -> HttpResponseBase:
-        request.caller.require("audit.view", "work.view_all")
         return HttpResponse(generate_latest(_Appliance()), content_type=_TEXT_FORMAT)
 
 

@@ -10,6 +10,10 @@ from appliance.schemas import Schema
 
 
 class ModelReply(serializers.ModelSerializer):
+    def get_field_names(self, declared_fields: Any, info: Any) -> list[str]:
+        """`Meta.fields` need not repeat the fields that are declared."""
+        return list(dict.fromkeys([*self.Meta.fields, *declared_fields]))
+
     def build_standard_field(self, field_name: str, model_field: Any) -> Any:
         """Leave out what concerns input. A column's default would make its field optional in the OpenAPI document."""
         kind, options = super().build_standard_field(field_name, model_field)

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 from django.urls import URLPattern, path
@@ -15,10 +16,6 @@ from webui.api.base import PAGE_QUERY, Request, Response, View, cut_page, descri
 VERSION = schemas.integer(0, 2**32, description="The version that you read. If it has moved since, the answer is 409.")
 NOTICE = {"type": "string", "description": "Empty, unless it was so already: it then says who was first."}
 WARNINGS = {"type": "array", "items": schemas.STRING, "description": "What is accepted, but is probably a mistake."}
-
-
-def with_optional(reply: schemas.Schema, **fields: schemas.Schema) -> schemas.Schema:
-    return {**reply, "properties": {**reply["properties"], **fields}}
 
 
 @dataclass(frozen=True)
@@ -49,7 +46,7 @@ class Resource:
 
     @property
     def saved_reply(self) -> schemas.Schema:
-        return with_optional(self.reply, warnings=WARNINGS)
+        return {**self.reply, "properties": {**self.reply["properties"], "warnings": WARNINGS}}
 
     def body(self, *required: str, **more: schemas.Schema) -> schemas.Schema:
         # What was read can be sent back as it is, so the fields that only replies have are taken and ignored.
@@ -77,6 +74,7 @@ class Resource:
 
 def routes(resource: Resource, permission: str) -> list[URLPattern]:
     """The services check `permission` too; asking first gives a 403 before any complaint about the body."""
+    saving = partial(describe, reply=resource.saved_reply, needs=(permission,))
     noun, reply, required = resource.noun, resource.reply, resource.schema.get("required", ())
     new, whole, part = (
         resource.body("name", *required),
@@ -92,9 +90,8 @@ def routes(resource: Resource, permission: str) -> list[URLPattern]:
             items = sorted((item for item in resource.visible(request.caller) if item.name > after), key=str)
             return cut_page(request, items, limit, resource.show, "name")
 
-        @describe(f"Create one {noun}", body=new, reply=resource.saved_reply, status=201)
+        @saving(f"Create one {noun}", body=new, status=201)
         def post(self, request: Request) -> Response:
-            request.caller.require(permission)
             body = self.body(new)
             return resource.store(request.caller, body["name"], body, NEW)
 
@@ -103,15 +100,13 @@ def routes(resource: Resource, permission: str) -> list[URLPattern]:
         def get(self, request: Request, name: str) -> Response:
             return Response(resource.show(resource.get(request.caller, name)))
 
-        @describe(f"Create or replace one {noun}", body=whole, reply=resource.saved_reply, status=(200, 201))
+        @saving(f"Create or replace one {noun}", body=whole, status=(200, 201))
         def put(self, request: Request, name: str) -> Response:
-            request.caller.require(permission)
             body = self.body(whole)
             return resource.store(request.caller, name, body, body.get("version"))
 
-        @describe(f"Replace some fields of one {noun}", body=part, reply=resource.saved_reply)
+        @saving(f"Replace some fields of one {noun}", body=part)
         def patch(self, request: Request, name: str) -> Response:
-            request.caller.require(permission)
             body, item = self.body(part), resource.get(request.caller, name)
             return resource.store(request.caller, name, item.document | body, body.get("version", item.version))
 

@@ -2,9 +2,9 @@
 
 import time
 from collections.abc import Callable
-from typing import Any
 
 from django.urls import path
+from rest_framework.serializers import CharField, IntegerField
 
 from appliance import schemas
 from appliance.errors import Conflict
@@ -12,30 +12,20 @@ from appliance.sandboxes import lifecycle, queries, specs
 from appliance.sandboxes.models import Kind, Sandbox
 from appliance.sandboxes.states import State
 from webui.api import work as shared
-from webui.api.base import Request, Response, View, describe, only_page, page_of, slot
+from webui.api.base import Request, Response, View, describe, slot
+from webui.api.replies import Plain, TextOrNull
 
-FIELDS = {
-    **shared.FIELDS,
-    "parent": schemas.nullable(schemas.STRING),
-    "network": {"type": "object"},
-    "on_timeout": schemas.STRING,
-    "snapshot_mib": schemas.INTEGER,
-}
-SANDBOX = schemas.complete(FIELDS)
 EXTEND = schemas.record({"timeout": {**specs.TIMEOUT, "description": "Seconds from now."}}, ["timeout"])
 _OWN_TIMEOUT = {**specs.TIMEOUT, "description": "Seconds. Left out, the sandbox's own timeout, within the role."}
 RESUME = schemas.record({"timeout": _OWN_TIMEOUT})
 FORK = schemas.record({"count": lifecycle.FORK_COUNT, "timeout": _OWN_TIMEOUT})
 
 
-def show(sandbox: Sandbox) -> dict[str, Any]:
-    return {
-        **shared.show(sandbox),
-        "parent": sandbox.parent or None,
-        "network": sandbox.narrowing,
-        "on_timeout": sandbox.on_timeout,
-        "snapshot_mib": sandbox.snapshot_mib,
-    }
+class SandboxSerializer(shared.WorkSerializer):
+    parent = TextOrNull()
+    network = Plain({"type": "object"}, source="narrowing")
+    on_timeout = CharField()
+    snapshot_mib = IntegerField()
 
 
 def _thwarted(sandbox: Sandbox) -> Conflict:
@@ -51,67 +41,72 @@ class Steering(View):
 
 
 class Sandboxes(Steering):
-    @describe("List sandboxes, newest first", reply=page_of(SANDBOX), query=shared.LIST_QUERY)
+    @describe("List sandboxes, newest first", reply=SandboxSerializer(many=True), query=shared.LIST_QUERY)
     def get(self, request: Request) -> Response:
-        return shared.listing(request, self.query(shared.LIST_QUERY), Kind.SANDBOX, show)
+        return shared.listing(request, self.query(shared.LIST_QUERY), Kind.SANDBOX, self.show)
 
-    @describe("Create a sandbox", body=specs.SANDBOX, reply=SANDBOX, status=201, query=shared.FULL_WAIT)
+    @describe("Create a sandbox", body=specs.SANDBOX, reply=SandboxSerializer(), status=201, query=shared.FULL_WAIT)
     def post(self, request: Request) -> Response:
         """Answers once it runs, or after `wait` seconds with the state that it has then."""
         [sandbox] = self.settle(request, lambda: [lifecycle.create(request.caller, self.body())])
-        return Response(show(sandbox), status=201, headers={"Location": f"{request.path}{sandbox.id}/"})
+        return self.reply(sandbox, Location=f"{request.path}{sandbox.id}/")
 
 
 class One(View):
     @describe(
-        "Read a sandbox, or wait until it runs, is paused or has ended", reply=SANDBOX, query={"wait": shared.WAIT}
+        "Read a sandbox, or wait until it runs, is paused or has ended",
+        reply=SandboxSerializer(),
+        query={"wait": shared.WAIT},
     )
     def get(self, request: Request, id: str) -> Response:
         seconds = self.query({"wait": shared.WAIT}).get("wait")
         if not seconds:
-            return Response(show(queries.get(request.caller, Kind.SANDBOX, id)))
+            return self.reply(queries.get(request.caller, Kind.SANDBOX, id))
         with slot(request.caller):
-            return Response(show(lifecycle.settled(request.caller, id, seconds)))
+            return self.reply(lifecycle.settled(request.caller, id, seconds))
 
-    @describe("Destroy a sandbox", reply=SANDBOX, query=shared.WHY["properties"])
+    @describe("Destroy a sandbox", reply=SandboxSerializer(), query=shared.WHY["properties"])
     def delete(self, request: Request, id: str) -> Response:
         why = self.query(shared.WHY["properties"]).get("why", "")
-        return Response(show(lifecycle.end(request.caller, Kind.SANDBOX, id, why)))
+        return self.reply(lifecycle.end(request.caller, Kind.SANDBOX, id, why))
 
 
 class Extend(View):
-    @describe("Move a sandbox's deadline", body=EXTEND, reply=SANDBOX)
+    @describe("Move a sandbox's deadline", body=EXTEND, reply=SandboxSerializer())
     def post(self, request: Request, id: str) -> Response:
-        return Response(show(lifecycle.extend(request.caller, id, self.body(EXTEND)["timeout"])))
+        return self.reply(lifecycle.extend(request.caller, id, self.body(EXTEND)["timeout"]))
 
 
 class Pause(Steering):
-    @describe("Pause a sandbox, with its memory and processes", reply=SANDBOX, query=shared.FULL_WAIT)
+    @describe("Pause a sandbox, with its memory and processes", reply=SandboxSerializer(), query=shared.FULL_WAIT)
     def post(self, request: Request, id: str) -> Response:
         [sandbox] = self.settle(request, lambda: [lifecycle.pause(request.caller, id)])
         if sandbox.state not in (State.PAUSING, State.PAUSED):
             raise _thwarted(sandbox)
-        return Response(show(sandbox))
+        return self.reply(sandbox)
 
 
 class Resume(Steering):
-    @describe("Resume a paused sandbox", body=RESUME, reply=SANDBOX, query=shared.FULL_WAIT)
+    @describe("Resume a paused sandbox", body=RESUME, reply=SandboxSerializer(), query=shared.FULL_WAIT)
     def post(self, request: Request, id: str) -> Response:
         timeout = self.body(RESUME).get("timeout")
         [sandbox] = self.settle(request, lambda: [lifecycle.resume(request.caller, id, timeout)])
         if sandbox.state == State.PAUSED or sandbox.is_final:
             raise _thwarted(sandbox)
-        return Response(show(sandbox))
+        return self.reply(sandbox)
 
 
 class Fork(Steering):
     @describe(
-        "Fork a sandbox into independent copies", body=FORK, reply=page_of(SANDBOX), status=201, query=shared.FULL_WAIT
+        "Fork a sandbox into independent copies",
+        body=FORK,
+        reply=SandboxSerializer(many=True),
+        status=201,
+        query=shared.FULL_WAIT,
     )
     def post(self, request: Request, id: str) -> Response:
         asked = self.body(FORK)
-        copies = self.settle(request, lambda: lifecycle.fork(request.caller, id, **asked))
-        return only_page(map(show, copies), status=201)
+        return self.reply(self.settle(request, lambda: lifecycle.fork(request.caller, id, **asked)))
 
 
 urlpatterns = [

@@ -4,13 +4,22 @@ from typing import Any
 
 from django.http import HttpResponse
 from django.urls import URLPattern, path
+from rest_framework.serializers import (
+    BooleanField,
+    CharField,
+    ChoiceField,
+    DictField,
+    IntegerField,
+    Serializer,
+    SerializerMethodField,
+)
 
 from appliance import schemas
 from appliance.access.changes import Change
-from appliance.schemas import BOOLEAN, INTEGER, STRING
 from appliance.site import apply, export, reader, sections, writer
 from webui.api import reading
 from webui.api.base import Request, Response, View, describe
+from webui.api.replies import Plain, Texts
 from webui.api.resources import VERSION, WARNINGS
 
 YAML = "application/yaml"
@@ -22,42 +31,33 @@ OPTIONS = {
         "description": "From the reply to a check. If the change would be any other than it showed, the answer is 409.",
     },
 }
-_CHANGE = schemas.complete(
-    {
-        "subject": STRING,
-        "action": {"type": "string", "enum": ["created", "changed"]},
-        "before": {"type": ["object", "null"]},
-        "after": {"type": "object"},
-        "diff": {"type": "array", "items": STRING},
-        "note": STRING,
-    }
-)
-OUTCOME = schemas.complete(
-    {
-        "applied": BOOLEAN,
-        "changes": {"type": "array", "items": _CHANGE},
-        "unchanged": INTEGER,
-        "omitted": {
-            "type": "object",
-            "additionalProperties": {"type": "array", "items": STRING},
-            "description": "By section, the entries that stay although the file leaves them out.",
-        },
-        "warnings": WARNINGS,
-        "check_token": STRING,
-    }
-)
 
 
-def _show(change: Change) -> dict[str, Any]:
-    sides = (change.before, change.after)
-    if not change.subject.startswith("site:"):
-        sides = (writer.brief(change.before or {}), writer.brief(change.after))
-    fields = {name: getattr(change, name) for name in ("subject", "action", "before", "after", "note")}
-    return {**fields, "diff": writer.diff(*sides)}
+class ChangeSerializer(Serializer):
+    subject = CharField()
+    action = ChoiceField(["created", "changed"])
+    before = Plain({"type": ["object", "null"]})
+    after = Plain({"type": "object"})
+    note = CharField()
+    diff = SerializerMethodField()
+
+    def get_diff(self, change: Change) -> list[str]:
+        if change.subject.startswith("site:"):
+            return writer.diff(change.before, change.after)
+        return writer.diff(writer.brief(change.before or {}), writer.brief(change.after))
+
+
+class OutcomeSerializer(Serializer):
+    applied = BooleanField()
+    changes = ChangeSerializer(many=True)
+    unchanged = IntegerField()
+    omitted = DictField(child=Texts(), help_text="By section, the entries that stay although the file leaves them out.")
+    warnings = Texts(help_text=WARNINGS["description"])
+    check_token = CharField(source="token")
 
 
 class Apply(View):
-    @describe("Apply a site file", body=apply.SCHEMA, body_type=YAML, query=OPTIONS, reply=OUTCOME)
+    @describe("Apply a site file", body=apply.SCHEMA, body_type=YAML, query=OPTIONS, reply=OutcomeSerializer())
     def post(self, request: Request) -> Response:
         """All of it or nothing; what it omits is kept. Send the file's bytes as they are. JSON is YAML too."""
         options = self.query(OPTIONS)
@@ -66,17 +66,9 @@ class Apply(View):
         # An empty token, such as a script's unset variable, must not count as none.
         token = options.get("check_token", "" if "check_token" in request.query_params else None)
         outcome = apply.apply(request.caller, data, options["check"], token)
-        shown = [_show(change) for change in outcome if change]
-        return Response(
-            {
-                "applied": not options["check"],
-                "changes": shown,
-                "unchanged": len(outcome.changes) - len(shown),
-                "omitted": outcome.omitted,
-                "warnings": list(map(str, outcome.warnings)),
-                "check_token": outcome.token,
-            }
-        )
+        changes = [change for change in outcome if change]
+        unchanged = len(outcome.changes) - len(changes)
+        return self.reply(vars(outcome) | {"applied": not options["check"], "changes": changes, "unchanged": unchanged})
 
 
 class Export(View):
@@ -97,9 +89,8 @@ def _section(name: str) -> URLPattern:
         def get(self, request: Request) -> Response:
             return show(sections.get(request.caller, name))
 
-        @describe(f"Replace the section {name}", body=body, reply=reply)
+        @describe(f"Replace the section {name}", body=body, reply=reply, needs=("site.manage",))
         def put(self, request: Request) -> Response:
-            request.caller.require("site.manage")
             return show(sections.save(request.caller, name, **self.body(body)).after)
 
     return path(f"site/{name}/", Section.as_view())

@@ -3,10 +3,10 @@
 import time
 from collections.abc import Iterator
 from contextlib import suppress
-from typing import Any
 
 from django.http import HttpResponseBase
 from django.urls import path, re_path
+from rest_framework.serializers import BooleanField, SerializerMethodField
 
 from appliance import schemas
 from appliance.access.callers import Caller
@@ -18,61 +18,54 @@ from webui import downloads
 from webui.api import sse
 from webui.api import work as shared
 from webui.api.base import Request, Response, View, describe, only_page, page_of, slot, stream
+from webui.api.replies import Texts
 
-FIELDS = {
-    **shared.FIELDS,
-    "command": {"type": "array", "items": STRING},
-    "exit_code": schemas.nullable(INTEGER),
-    "truncated": BOOLEAN,
-}
-TASK = schemas.complete(FIELDS)
 ARTIFACT = schemas.record(
     {"path": STRING, "size": INTEGER, "executable": BOOLEAN, "link_target": STRING, "has_content": BOOLEAN},
     ["path", "size"],
 )
+ONCE = {"Idempotency-Key": submission.IDEMPOTENCY_KEY}
 OFFSET = schemas.integer(0, default=0, description="The byte to start at.")
 STREAM_SECONDS = 3600
 KEEPALIVE_SECONDS = 5
 
 
-def show(task: Sandbox) -> dict[str, Any]:
-    exit_code = task.exit_code if task.is_final else None
-    return {**shared.show(task), "command": task.command, "exit_code": exit_code, "truncated": task.truncated}
+class TaskSerializer(shared.WorkSerializer):
+    command = Texts()
+    exit_code = SerializerMethodField()
+    truncated = BooleanField()
+
+    def get_exit_code(self, task: Sandbox) -> int | None:
+        return task.exit_code if task.is_final else None
 
 
 class Tasks(View):
-    @describe("List tasks, newest first", reply=page_of(TASK), query=shared.LIST_QUERY)
+    @describe("List tasks, newest first", reply=TaskSerializer(many=True), query=shared.LIST_QUERY)
     def get(self, request: Request) -> Response:
-        return shared.listing(request, self.query(shared.LIST_QUERY), Kind.TASK, show)
+        return shared.listing(request, self.query(shared.LIST_QUERY), Kind.TASK, self.show)
 
-    @describe(
-        "Submit a task",
-        body=specs.TASK,
-        reply=TASK,
-        status=201,
-        headers={"Idempotency-Key": submission.IDEMPOTENCY_KEY},
-    )
+    @describe("Submit a task", body=specs.TASK, reply=TaskSerializer(), status=201, headers=ONCE)
     def post(self, request: Request) -> Response:
         """The same `Idempotency-Key` and body give the same task again; another body gets a 409."""
         task = submission.submit(request.caller, self.body(), request.headers.get("Idempotency-Key", ""))
-        return Response(show(task), status=201, headers={"Location": f"{request.path}{task.id}/"})
+        return self.reply(task, Location=f"{request.path}{task.id}/")
 
 
 class Task(View):
-    @describe("Read a task, or wait for its final state", reply=TASK, query={"wait": shared.WAIT})
+    @describe("Read a task, or wait for its final state", reply=TaskSerializer(), query={"wait": shared.WAIT})
     def get(self, request: Request, id: str) -> Response:
         seconds = self.query({"wait": shared.WAIT}).get("wait")
         if not seconds:
-            return Response(show(queries.get(request.caller, Kind.TASK, id)))
+            return self.reply(queries.get(request.caller, Kind.TASK, id))
         with slot(request.caller):
-            return Response(show(queries.wait_until(request.caller, Kind.TASK, id, lambda _: False, seconds)))
+            return self.reply(queries.wait_until(request.caller, Kind.TASK, id, lambda _: False, seconds))
 
 
 class Cancel(View):
-    @describe("Cancel a task", body=shared.WHY, reply=TASK)
+    @describe("Cancel a task", body=shared.WHY, reply=TaskSerializer())
     def post(self, request: Request, id: str) -> Response:
         """Its egress is cut at once. It becomes `cancelled` when its output and artifacts have been collected."""
-        return Response(show(lifecycle.end(request.caller, Kind.TASK, id, self.body(shared.WHY).get("why", ""))))
+        return self.reply(lifecycle.end(request.caller, Kind.TASK, id, self.body(shared.WHY).get("why", "")))
 
 
 class Output(View):
@@ -104,7 +97,7 @@ def _events(caller: Caller, id: str, offsets: list[int]) -> Iterator[str]:
                 yield sse.output(name, data, offsets)
             elif task.state != state:
                 state = task.state
-                yield sse.event("end" if task.is_final else "state", show(task), offsets)
+                yield sse.event("end" if task.is_final else "state", TaskSerializer(task).data, offsets)
             elif time.monotonic() - spoke > KEEPALIVE_SECONDS:
                 spoke = time.monotonic()
                 yield sse.KEEPALIVE

@@ -19,15 +19,11 @@ class TokenSerializer(ModelReply):
 
     class Meta:
         model = Token
-        fields = ["id", "account", "label", "created_by", "state", "refused"]
-        fields += ["created_at", "expires_at", "last_used_at", "revoked_at"]
+        fields = ["id", "label", "created_by", "created_at", "expires_at", "last_used_at", "revoked_at"]
 
 
 class NewTokenSerializer(TokenSerializer):
     token = CharField(source="text")
-
-    class Meta(TokenSerializer.Meta):
-        fields = [*TokenSerializer.Meta.fields, "token"]
 
 
 class Tokens(View):

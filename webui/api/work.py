@@ -4,55 +4,40 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
 
+from rest_framework.serializers import CharField, SerializerMethodField
+
 from appliance import schemas
 from appliance.sandboxes import queries, workspace
 from appliance.sandboxes.models import Sandbox
 from appliance.sandboxes.states import PHASES, State
-from appliance.schemas import INTEGER, STRING, TIME, nullable
 from webui.api.base import PAGE_QUERY, Request, Response, page, slot
+from webui.api.replies import ModelReply, Plain, TextOrNull, Texts
 
-FIELDS: dict[str, schemas.Schema] = {
-    "id": STRING,
-    "state": {"enum": State.values},
-    "error": nullable(STRING),
-    "ended_by": nullable({**STRING, "description": "Who cancelled or destroyed it, or suspended its owner."}),
-    "end_reason": nullable({**STRING, "description": "The reason that they gave."}),
-    "owner": STRING,
-    "image": STRING,
-    "image_digest": STRING,
-    "profile": STRING,
-    "secrets": {"type": "array", "items": STRING},
-    "labels": {"type": "object"},
-    "runtime": nullable(STRING),
-    **dict.fromkeys(("vcpus", "memory_mib", "disk_mib", "timeout"), INTEGER),
-    "created_at": TIME,
-    **dict.fromkeys(("started_at", "ended_at", "deadline"), nullable(TIME)),
-    "timings": schemas.record(dict.fromkeys(PHASES.values(), nullable({"type": "number"}))),
-    "started_from": nullable({**STRING, "description": "pool, restore or boot"}),
-}
 WAIT = {"type": "number", "minimum": 0, "maximum": queries.LONGEST_WAIT, "description": "The most seconds to wait."}
 FULL_WAIT = {"wait": {**WAIT, "default": queries.LONGEST_WAIT}}
-LIST_QUERY = {**PAGE_QUERY, "state": FIELDS["state"], "owner": schemas.NAME, "profile": schemas.NAME}
+LIST_QUERY = {**PAGE_QUERY, "state": {"enum": State.values}, "owner": schemas.NAME, "profile": schemas.NAME}
 LIST_QUERY |= {"q": queries.TEXT, "label": queries.LABELS}
 WHY = schemas.record({"why": {"type": "string", "maxLength": 1000}})
 
-_PLAIN = (
-    *("id", "state", "image", "image_digest", "profile", "secrets", "labels", "vcpus", "memory_mib", "disk_mib"),
-    *("timeout", "created_at", "started_at", "ended_at", "deadline"),
-)
 
+class WorkSerializer(ModelReply):
+    owner = CharField(source="owner_name")
+    error = SerializerMethodField()
+    ended_by = TextOrNull(help_text="Who cancelled or destroyed it, or suspended its owner.")
+    end_reason = TextOrNull(help_text="The reason that they gave.")
+    secrets = Texts()
+    labels = Plain({"type": "object"})
+    runtime = TextOrNull()
+    started_from = TextOrNull(source="start_kind", help_text="pool, restore or boot")
+    timings = Plain(schemas.record(dict.fromkeys(PHASES.values(), schemas.nullable({"type": "number"}))))
 
-def show(sandbox: Sandbox) -> dict[str, Any]:
-    return {
-        **{name: getattr(sandbox, name) for name in _PLAIN},
-        "owner": sandbox.owner_name,
-        "error": (None if sandbox.ending else sandbox.error) or None,
-        "runtime": sandbox.runtime or None,
-        "started_from": sandbox.start_kind or None,
-        "ended_by": sandbox.ended_by or None,
-        "end_reason": sandbox.end_reason or None,
-        "timings": sandbox.timings,
-    }
+    class Meta:
+        model = Sandbox
+        fields = ["id", "state", "image", "image_digest", "profile", "vcpus", "memory_mib", "disk_mib", "timeout"]
+        fields += ["created_at", "started_at", "ended_at", "deadline"]
+
+    def get_error(self, work: Sandbox) -> str | None:
+        return (None if work.ending else work.error) or None
 
 
 def listing(request: Request, query: dict[str, Any], kind: str, shown: Any) -> Response:
