@@ -5,6 +5,7 @@
 
 import math
 import os
+import re
 from collections.abc import Callable
 from contextlib import suppress
 from ipaddress import IPv4Network
@@ -55,6 +56,13 @@ def ports(text: str) -> list[int]:
     return list(map(int, words))
 
 
+def domain_name(text: str) -> str:
+    name = text.lower().removeprefix("*.").removesuffix(".")
+    if not re.fullmatch(r"(?:[a-z0-9](?:[a-z0-9-]{0,61}[a-z0-9])?\.)+[a-z][a-z0-9-]{0,62}", name) or len(name) > 220:
+        raise ValueError("a domain name with at least one dot, such as sandboxes.corp.example, with no scheme or port")
+    return name
+
+
 def address_range(text: str) -> str:
     with suppress(ValueError):
         network = IPv4Network(text)
@@ -98,7 +106,12 @@ class HostSettings:
     PUBLIC_NAME = Variable(str, "", "The name by which callers reach nginx. The installer sets it.")
     PUBLIC_PORT = Variable(integer, 443, "The port of nginx. The installer sets it.")
     OWN_PORTS = Variable(ports, [], "More ports of this host that no rule can open. The installer lists nginx's.")
-    USERS = Variable(str, "", "With NAME, the processes run as NAME-web, NAME-worker and NAME-gateway, in group NAME.")
+    USERS = Variable(
+        str,
+        "",
+        "With NAME, the processes run as NAME-web, NAME-worker, NAME-gateway and NAME-ingress, in group NAME. "
+        "Without a user NAME-ingress, `up` runs the ingress as NAME-worker.",
+    )
     LOG_LEVEL = Variable(one_of("DEBUG", "INFO", "WARNING", "WARN", "ERROR", "CRITICAL"), "WARNING", "What is logged.")
     DATABASE_WAIT = Variable(number, 10, "Seconds that a writer waits for the write lock before a 503.")
     RESERVE_MIB = Variable(integer, 128, "With less free disk, new work gets a 503, so that the audit trail can go on.")
@@ -111,6 +124,16 @@ class HostSettings:
     REQUESTS_PER_MINUTE = Variable(integer, 30_000, "The rate of a token whose role sets none.")
     STREAMS = Variable(integer, 200, "How many streams and waits may be open.")
     WEB_THREADS = Variable(integer, 32, "The web process's threads beside those of streams and waiting requests.")
+
+    SANDBOX_DOMAIN = Variable(
+        domain_name, "", "Ports are served at `PORT-ID.` and this name.", "sandbox.localhost; installed, none"
+    )
+    INGRESS_PORT = Variable(integer, 0, "Where the ingress listens, on 127.0.0.1.", "the web process's port plus 1")
+    INGRESS_VISITS = Variable(
+        positive(integer), 128, "The open visits to one sandbox. One owner has 4 times as many, and the site 16 times."
+    )
+    INGRESS_IDLE_SECONDS = Variable(positive(number), 600, "A visit ends after so long with no byte either way.")
+    INGRESS_STALL_SECONDS = Variable(positive(number), 60, "A visit ends when its visitor does not read for so long.")
 
     RUNTIME = Variable(one_of("auto", "firecracker", "qemu"), "auto", "`auto`, `firecracker` or `qemu`.")
     FIRECRACKER = Variable(str, "", "The folder that has `firecracker` and `jailer`.", "found on PATH")

@@ -15,6 +15,7 @@ INSTALLED_APPS = [
     "appliance.access",
     "appliance.egress",
     "appliance.sandboxes",
+    "appliance.ports",
 ]
 AUTH_USER_MODEL = "access.Account"
 DEFAULT_AUTO_FIELD = "django.db.models.BigAutoField"

@@ -54,9 +54,13 @@ SECURE_PROXY_SSL_HEADER = ("HTTP_X_FORWARDED_PROTO", "https") if _INSTALLED else
 SECURE_SSL_REDIRECT = SECURE_HSTS_INCLUDE_SUBDOMAINS = SECURE_HSTS_PRELOAD = _INSTALLED
 SECURE_HSTS_SECONDS = 365 * 86400 if _INSTALLED else 0
 
-SESSION_COOKIE_NAME, CSRF_COOKIE_NAME = "fumehood_session", "fumehood_csrf"
-SESSION_COOKIE_PATH = CSRF_COOKIE_PATH = "/console/"
-SESSION_COOKIE_SECURE = CSRF_COOKIE_SECURE = _INSTALLED
+# A guest's page can plant cookies on every name under a parent domain that it shares, but none with this prefix.
+# Under `up`'s default domain the console shares no parent with guests, and plain cookies let any client sign in.
+SESSION_COOKIE_SECURE = CSRF_COOKIE_SECURE = _INSTALLED or bool(host_settings.SANDBOX_DOMAIN)
+COOKIE_PREFIX = "__Host-fumehood_" if SESSION_COOKIE_SECURE else "fumehood_"
+SESSION_COOKIE_NAME, CSRF_COOKIE_NAME = f"{COOKIE_PREFIX}session", f"{COOKIE_PREFIX}csrf"
+SESSION_COOKIE_PATH = CSRF_COOKIE_PATH = "/" if SESSION_COOKIE_SECURE else "/console/"
+MESSAGE_STORAGE = "webui.console.cookies.MessageStorage"
 SESSION_EXPIRE_AT_BROWSER_CLOSE = CSRF_COOKIE_HTTPONLY = True
 CSRF_FAILURE_VIEW = "webui.console.pages.stale_form"
 

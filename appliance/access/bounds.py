@@ -5,7 +5,7 @@ from typing import Any
 
 from appliance.access.callers import Caller
 from appliance.access.models import Account, Role
-from appliance.access.permissions import EVERY
+from appliance.access.permissions import BUILT_IN_ROLES, EVERY, FIRST_PERMISSIONS
 from appliance.errors import Forbidden, nearest
 
 DEFAULT_NAMES: dict[str, Any] = {"profile": "none", "secrets": [], "image": "base"}
@@ -70,7 +70,8 @@ def _outside(role: Role, profile: str, secrets: Iterable[str], image: str) -> tu
 def excess(role: Role, holder: Role) -> str:
     """The first thing that `role` gives and `holder` does not, or an empty string."""
     for permission in role.permissions:
-        if not holder.holds(permission):
+        gained_later = role.name in BUILT_IN_ROLES and permission not in FIRST_PERMISSIONS
+        if not gained_later and not holder.holds(permission):
             return f"the permission {permission}"
     for kind in ("profile", "secret", "image"):
         held = set(getattr(holder, f"{kind}s"))

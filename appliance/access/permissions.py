@@ -5,6 +5,7 @@ from typing import Any
 PERMISSIONS = {
     "tasks.submit": "Run tasks",
     "sandboxes.create": "Create long-lived sandboxes",
+    "ports.open": "Reach the ports of one's own sandboxes, and make links to them",
     "work.view_all": "See everyone's tasks and sandboxes",
     "work.contain": "Cancel anyone's work, suspend agents, and lock the site down",
     "audit.view": "Search, export and verify the audit trail",
@@ -15,6 +16,12 @@ PERMISSIONS = {
     "access.manage": "Manage roles, users, agents and tokens",
     "site.manage": "Edit hosts, trusted CAs, mirrors and the other settings",
 }
+
+# Whoever holds what a built-in role had in release 0.1.0 can assign that role, whatever it has gained since.
+FIRST_PERMISSIONS = frozenset(
+    {"tasks.submit", "sandboxes.create", "work.view_all", "work.contain", "audit.view", "config.view"}
+    | {"profiles.manage", "secrets.manage", "images.manage", "access.manage", "site.manage"}
+)
 
 # `secrets.manage:NAME` is the part of `secrets.manage` that sets the value of that one secret.
 ONE_SECRET = "secrets.manage:"

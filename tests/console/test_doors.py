@@ -16,7 +16,9 @@ from django.test import Client
 call_command("check", "--deploy", "--fail-level", "WARNING")
 client = Client(headers={"Host": "hood.corp.example"})
 page = client.get("/console/sign-in/", headers={"X-Forwarded-Proto": "https"})
-assert page.status_code == 200 and page.cookies["fumehood_csrf"]["secure"] and page["Strict-Transport-Security"]
+assert page.status_code == 200 and page["Strict-Transport-Security"]
+cookie = page.cookies["__Host-fumehood_csrf"]
+assert (cookie["secure"], cookie["path"], cookie["domain"]) == (True, "/", "")
 assert client.get("/console/sign-in/").url == "https://hood.corp.example/console/sign-in/"
 assert client.get("/api/v1/tasks/").status_code == 401
 """
@@ -37,6 +39,8 @@ def test_installed_it_passes_the_deployment_check_and_still_serves_the_api_on_lo
         ("[::1]:8700", 200, 200),
         ("api.hood.example", 200, 400),
         ("49983-0123456789abcdef0123.hood.example:8700", 200, 400),
+        ("49999-0123456789abcdef0123.hood.example", 200, 400),
+        ("sandbox.localhost:8700", 200, 400),
         ("other.example", 400, 400),
         ("localhost.other.example", 400, 400),
     ],

@@ -182,6 +182,7 @@ def test_a_fractional_timeout_is_accepted(agent, id, reached):
 )
 def test_a_sandboxs_domain_is_the_sites_own(agent, id, settings, monkeypatch, host, domain):
     settings.ALLOWED_HOSTS = ["*"]
+    monkeypatch.setenv("FUMEHOOD_HTTPS", "1")
     monkeypatch.setenv("FUMEHOOD_PUBLIC_NAME", "api.corp.example")
     client = Client(headers={"X-API-Key": agent.token, "Host": host})
     assert client.post(f"/sandboxes/{id}/connect", {}, "application/json").json()["domain"] == domain

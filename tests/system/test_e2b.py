@@ -97,7 +97,7 @@ def test_a_recursive_watcher_sees_all_that_happens_in_a_new_folder(box):
 
 def test_get_host_names_nothing_outside_the_site(box):
     for sandbox in (box, Sandbox.connect(box.sandbox_id)):
-        assert sandbox.get_host(8000) == f"8000-{box.sandbox_id}.fumehood.invalid"
+        assert sandbox.get_host(8000).startswith(f"8000-{box.sandbox_id}.sandbox.localhost:")
 
 
 @pytest.mark.vm

@@ -5,7 +5,6 @@ rate limit, and stops working when the key does.
 """
 
 import base64
-import re
 
 from django.core.signing import BadSignature, Signer
 from django.http import HttpRequest
@@ -14,11 +13,11 @@ from appliance.access import authentication
 from appliance.access.callers import Caller
 from appliance.access.models import Token
 from appliance.errors import Invalid, Unauthenticated
+from appliance.ports import names, traffic
 from webui.api import reading
 from webui.e2b.errors import Unsupported
 
-AGENT_PORT = "49983"  # What the SDKs address when they mean the sandbox itself.
-_SANDBOX_HOST = re.compile(r"([0-9]{1,5})-([0-9a-f]{20})\.")
+_OWN_PORTS = ("", str(names.AGENT_PORT), str(names.INTERPRETER_PORT))
 
 
 def by_key(request: HttpRequest) -> Caller:
@@ -35,20 +34,41 @@ def access_token(caller: Caller, sandbox_id: str) -> str:
     return _signer(sandbox_id).sign(caller.token_id)
 
 
+def addressed(request: HttpRequest) -> str:
+    """Return the id of the sandbox that the headers or the host name address."""
+    host = names.LABEL.fullmatch(request.META.get("HTTP_HOST", "").partition(".")[0])
+    if (request.headers.get("E2b-Sandbox-Port") or (host["port"] if host else "")) not in _OWN_PORTS:
+        where = "use get_host" if names.domain() else "it has no sandbox domain, so use `fumehood sandbox forward`"
+        raise Unsupported("reaching a port of a sandbox at this address", where)
+    return request.headers.get("E2b-Sandbox-Id") or (host["sandbox"] if host else "")
+
+
 def by_access_token(request: HttpRequest) -> tuple[Caller, str]:
     """The caller, and the id of the sandbox that it addresses."""
-    host = _SANDBOX_HOST.match(request.META.get("HTTP_HOST", ""))
-    sandbox_id = request.headers.get("E2b-Sandbox-Id") or (host[2] if host else "")
-    if (request.headers.get("E2b-Sandbox-Port") or (host[1] if host else AGENT_PORT)) != AGENT_PORT:
-        raise Unsupported("reaching a port of a sandbox (get_host)", "a sandbox accepts no connections")
+    sandbox_id = addressed(request)
     if "signature" in request.GET:
         raise Unsupported("signed URLs (download_url, upload_url)", "use files.read and files.write")
     try:
         token_id = _signer(sandbox_id).unsign(request.headers.get("X-Access-Token", ""))
     except BadSignature:
         raise Unauthenticated("the access token is missing, or is not this sandbox's; connect again") from None
+    return _admit(request, token_id), sandbox_id
+
+
+def by_traffic_token(request: HttpRequest) -> tuple[Caller, str]:
+    """The same for the code interpreter's calls on contexts, with which the SDKs send only the traffic token.
+
+    Owners hand that token to programs that are to reach a port, so it must not be enough to run code.
+    """
+    sandbox_id = addressed(request)
+    if not (token_id := traffic.api_token_id(request.headers.get(names.TOKEN_HEADER, ""), sandbox_id)):
+        raise Unauthenticated("the traffic token is missing, or is not this sandbox's; connect again")
+    return _admit(request, token_id), sandbox_id
+
+
+def _admit(request: HttpRequest, token_id: str) -> Caller:
     token = Token.objects.select_related("account__role").filter(id=token_id).first()
-    return authentication.admit(token, reading.source(request.META)), sandbox_id
+    return authentication.admit(token, reading.source(request.META))
 
 
 def guest_user(request: HttpRequest) -> str | None:

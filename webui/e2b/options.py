@@ -30,7 +30,6 @@ _NEW = record(
     }
 )
 
-_NO_WAY_IN = "a sandbox accepts no connections"
 _NO_REBOOT = "a paused sandbox keeps its memory and its size"
 # For each: the values that ask for what Fumehood does anyway, the option's name in the SDK, and what to do instead.
 _FIXED: dict[str, tuple[tuple[Any, ...], str, str]] = {
@@ -43,10 +42,14 @@ _FIXED: dict[str, tuple[tuple[Any, ...], str, str]] = {
     "mcp": (({},), "the option mcp", "see `fumehood mcp`"),
     "iam": (({},), "the option iam", "the gateway adds the role's secrets"),
     "volumeMounts": (([],), "volume_mounts", "a sandbox has no shared folders"),
-    "allowPublicTraffic": ((False,), "network.allow_public_traffic", _NO_WAY_IN),
-    "exposeLocalhostPorts": ((False,), "network.expose_localhost_ports", _NO_WAY_IN),
-    "maskRequestHost": (("",), "network.mask_request_host", _NO_WAY_IN),
-    "httpsPorts": (([],), "network.https_ports", "the profile's rules name schemes and ports"),
+    "allowPublicTraffic": (
+        (False,),
+        "network.allow_public_traffic",
+        "no port is public, so send the traffic token or make a link",
+    ),
+    "exposeLocalhostPorts": ((True, False), "network.expose_localhost_ports", ""),
+    "maskRequestHost": (("", "localhost:${PORT}"), "network.mask_request_host", "a server sees localhost:PORT"),
+    "httpsPorts": (([],), "network.https_ports", "serve plain HTTP, or use `fumehood sandbox forward`"),
     "rules": (({},), "network.rules", "the gateway adds the role's secrets"),
     "egressProxy": ((), "network.egress_proxy", "all egress passes the gateway"),
     "dnsServers": (([],), "network.dns_servers", "the gateway resolves names"),

@@ -16,6 +16,7 @@ from appliance import schemas
 from appliance.access.callers import Caller, guarded
 from appliance.environment import host_settings
 from appliance.errors import Conflict, Fault, Invalid, NotFound, Problem, TooMany, Unavailable
+from appliance.ports import names, traffic
 from appliance.sandboxes import lifecycle, queries, specs
 from appliance.sandboxes.models import Kind, Sandbox
 from appliance.sandboxes.states import UNFINISHED, State
@@ -69,13 +70,21 @@ def _show(sandbox: Sandbox) -> dict[str, Any]:
 
 
 def _opened(request: HttpRequest, caller: Caller, sandbox: Sandbox) -> dict[str, Any]:
-    return _show(sandbox) | {"envdAccessToken": access.access_token(caller, sandbox.id), "domain": _domain(request)}
+    return _show(sandbox) | {
+        "envdAccessToken": access.access_token(caller, sandbox.id),
+        "trafficAccessToken": traffic.token_for(caller, sandbox),
+        "domain": _domain(request),
+    }
 
 
 def _domain(request: HttpRequest) -> str:
     """What the SDKs put after `PORT-ID.` to name a sandbox. Given none, they would take E2B's public domain."""
     host = request.get_host().lower()
     name = split_domain_port(host)[0]
+    if name == f"api.{names.domain()}":
+        return host.removeprefix("api.")
+    if host_settings.SANDBOX_DOMAIN or (names.domain() and not name.startswith("api.")):
+        return names.domain_and_port()
     if name.startswith("[") or name.replace(".", "").isdigit():
         return "fumehood.invalid"  # An address has no names below it, and this name resolves nowhere.
     return host if name == host_settings.PUBLIC_NAME.lower() else host.removeprefix("api.")
@@ -115,7 +124,9 @@ def _started(caller: Caller, id: str, seconds: float = PATIENCE) -> Sandbox:
 def create(request: HttpRequest, caller: Caller) -> HttpResponseBase:
     if "Idempotency-Key" in request.headers:
         raise Unsupported("idempotency_key")
-    asked = options.new_sandbox(_body(request, caller))
+    asked = options.new_sandbox(given := _body(request, caller))
+    if given.get("network") and given["network"].get("exposeLocalhostPorts") is False and caller.can("ports.open"):
+        raise Unsupported("network.expose_localhost_ports=False", "a role without ports.open reaches no port")
     with slot(caller):
         return JsonResponse(_opened(request, caller, _started(caller, lifecycle.create(caller, asked).id)), status=201)
 
