@@ -139,6 +139,10 @@ class Workspace:
         self._record("file.written", file=path, user=user, tar=True)
         return self._guest.unpack(path, self._checked_pieces(archive), user=user)
 
+    def copy(self, context: str, sources: Sequence[str], destination: str, *, owner: str, mode: int | None) -> None:
+        self._record("file.copied", file=destination, sources=specs.shortened(list(sources)), user=owner)
+        self._guest.copy(context, sources, destination, owner=owner, mode=mode)
+
     def get(self, path: str, *, user: str | None = None) -> "Transfer":
         download = self._guest.get(path, MAX_FILE_BYTES, user=user)
         try:

@@ -4,7 +4,7 @@ import os
 import shutil
 from functools import partial
 
-from . import accounts, archives, globs, linux, ports
+from . import accounts, archives, copying, globs, linux, ports
 from .additions import Additions
 from .commands import Commands
 from .defaults import Defaults
@@ -18,7 +18,7 @@ from .watchers import Watchers
 from .wire import Document, Wire
 
 # The host asks for these before it uses a call or a field that an earlier release's agent lacks.
-_ABILITIES = ["partial_input", "links", "stand_in_range", "ports"]
+_ABILITIES = ["partial_input", "links", "stand_in_range", "copy", "ports"]
 
 # What most work begins with. Read once before the snapshot, their pages are shared by every clone.
 _REHEARSALS = [
@@ -60,6 +60,7 @@ class Agent:
             "move": files.move,
             "remove": files.remove,
             "unpack": partial(archives.unpack, defaults),
+            "copy": copying.copy,
             "glob": partial(globs.glob, defaults),
             "open_port": ports.open_port,
             "watch": watchers.watch,

@@ -10,3 +10,4 @@ class Ability(Enum):
     LINKS = "keep symbolic links among artifacts"
     STAND_IN_RANGE = "use another range of stand-in addresses"
     PORTS = "open a connection to a port"
+    COPY = "copy files for a build"

@@ -237,6 +237,14 @@ class Guest(Connections):
         """Unpack a tar (plain, gzip, bzip2 or xz) into a folder, made if missing. Returns the number of members."""
         return self._upload("unpack", archive, path=path, user=user).integer("members")
 
+    def copy(
+        self, context: str, sources: Sequence[str], destination: str, *, owner: str, mode: int | None = None
+    ) -> None:
+        """Copy what `sources` match in the folder `context`, by the rules of a Dockerfile's COPY."""
+        self.require(Ability.COPY)
+        asked: dict[str, Any] = {"context": context, "sources": list(sources), "destination": destination}
+        self._call("copy", wait=5 * LONGEST_DISK_JOB, owner=owner, mode=mode, **asked)
+
     def get(self, path: str, limit: int, *, user: str | None = None) -> Download:
         """A regular file of at most `limit` bytes. A missing or oversized one raises here, before any is read."""
         return self._download("get", path, limit, path=path, user=user)
