@@ -45,6 +45,7 @@ class Upload(models.Model):
     size = models.BigIntegerField()
     sha256 = models.CharField(max_length=64)
     is_tar = models.BooleanField(default=False)
+    key = models.CharField(max_length=130, blank=True)  # How an E2B template's build finds it, since that knows no id.
     created_at = models.DateTimeField(default=timezone.now)
 
     def __str__(self) -> str:
@@ -318,7 +319,7 @@ class InputFile(models.Model):
 
 
 class ImageJob(models.Model):
-    """The making of an image, from an uploaded archive or from a running sandbox."""
+    """The making of an image, from an uploaded archive, from a running sandbox, or by a recipe."""
 
     OPEN = (State.QUEUED, State.RUNNING)  # Then `succeeded` or `failed`.
 
@@ -331,6 +332,13 @@ class ImageJob(models.Model):
     upload = models.ForeignKey(Upload, null=True, on_delete=models.SET_NULL, related_name="+")
     tag = models.CharField(max_length=300, blank=True)
     sandbox = models.CharField(max_length=20, blank=True)
+
+    # A build or a pull has a sandbox of its own, which takes the steps of a recipe before anything is saved.
+    kind = models.CharField(max_length=8, blank=True)  # build or pull
+    recipe = models.JSONField(default=dict)  # Emptied at the end, since its variables may be credentials.
+    contexts = models.ManyToManyField(Upload, related_name="builds")
+    has_steps_left = models.BooleanField(default=False)
+    step = models.IntegerField(default=0)  # The latest that began, counted from 1.
 
     state = models.CharField(max_length=10, choices=State, default=State.QUEUED)
     attempts = models.IntegerField(default=0)
