@@ -56,13 +56,9 @@ class Caller:
 
     def require_secret(self, name: str) -> None:
         """Raise Forbidden unless it may set the value of this secret. The answer does not say whether that exists."""
-        if self.can(ONE_SECRET + name):
-            return
-        if self.can(SOME_SECRET):
-            raise Forbidden(
-                f'role "{self.role.name}" may set only these secrets: {", ".join(self.role.managed_secrets)}'
-            )
-        self.require("secrets.manage")
+        self.require(SOME_SECRET)
+        if not self.can("secrets.manage") and name not in (named := self.role.managed_secrets):
+            raise Forbidden(f'role "{self.role.name}" may set only these secrets: {", ".join(named)}')
 
     def record(self, kind: str, **fields: Any) -> int:
         return chain.append([self.event(kind, **fields)])[0]

@@ -16,6 +16,7 @@ from appliance import policy, schemas
 from appliance.access import changes, plans
 from appliance.access.callers import Caller, guarded
 from appliance.access.changes import Change
+from appliance.access.permissions import SOME_SECRET
 from appliance.access.plans import Plan
 from appliance.egress import mirrors, own_secrets, profiles
 from appliance.egress.models import Secret
@@ -64,8 +65,9 @@ _WORDS = re.compile(r"[A-Z]?[a-z]{1,14}|[A-Z]{1,14}|[a-z]{2,10}[ _.-][a-z]{2,10}
 
 @guarded
 def visible(caller: Caller) -> QuerySet[Secret]:
-    caller.require("config.view", "secrets.manage")
-    return Secret.objects.order_by("name")
+    caller.require("config.view", SOME_SECRET)
+    every = Secret.objects.order_by("name")
+    return every if caller.can("config.view", "secrets.manage") else every.filter(name__in=caller.role.managed_secrets)
 
 
 def get(caller: Caller, name: str) -> Secret:
@@ -136,7 +138,7 @@ def _terms(secret: Secret) -> bytes:
 
 @guarded
 def set_value(caller: Caller, name: str, value: str | bytes, version: int | None = None) -> Secret:
-    caller.require("secrets.manage")
+    caller.require_secret(name)
     get(caller, name)
 
     def work(plan: Plan) -> None:

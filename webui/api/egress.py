@@ -7,6 +7,7 @@ from django.urls import path
 from appliance import schemas
 from appliance.access.callers import Caller
 from appliance.access.changes import Change
+from appliance.access.permissions import SOME_SECRET
 from appliance.egress import explain, lockdown, profiles, secrets
 from appliance.schemas import BOOLEAN, INTEGER, STRING, TIME
 from webui.api.base import Request, Response, View, describe
@@ -57,9 +58,9 @@ SWITCHED = schemas.complete({**LOCKDOWN["properties"], "notice": NOTICE})
 
 
 class SecretValue(View):
-    @describe("Set or rotate a secret's value", body=VALUE, reply=SECRETS.saved_reply, needs=("secrets.manage",))
+    @describe("Set or rotate a secret's value", body=VALUE, reply=SECRETS.saved_reply, needs=(SOME_SECRET,))
     def put(self, request: Request, name: str) -> Response:
-        """The value is sealed to the gateway's key. No route gives it back."""
+        """Needs `secrets.manage` or `secrets.manage:NAME`. The value is sealed, and no route gives it back."""
         body = self.body(VALUE)
         secret = secrets.set_value(request.caller, name, body["value"], body.get("version"))
         return Response(SECRETS.saved(secret, secrets.value_warnings(body["value"])))

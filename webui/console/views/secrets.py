@@ -6,6 +6,7 @@ from typing import Any
 from django.http import HttpResponseBase
 from django.urls import path, reverse
 
+from appliance.access.permissions import ONE_SECRET, SOME_SECRET
 from appliance.audit import summaries
 from appliance.egress import secrets
 from appliance.egress.models import Secret
@@ -71,6 +72,7 @@ def detail(request: Request, name: str) -> HttpResponseBase:
         request,
         "secret",
         secret=secret,
+        may_set=caller.can(ONE_SECRET + name),
         last_used=summaries.secrets_last_used().get(name),
         reached=usage.reached(request, secret=name, verdict="allowed"),
         since=usage.since("secret", secret),
@@ -98,8 +100,9 @@ def edit(request: Request, name: str = "") -> HttpResponseBase:
     return flows.fill(request, form, save, "secret_form", secret=secret)
 
 
-@page("secrets.manage", methods=FORM)
+@page(SOME_SECRET, methods=FORM)
 def rotate(request: Request, name: str) -> HttpResponseBase:
+    request.caller.require_secret(name)
     secret = secrets.get(request.caller, name)
     form = Rotation.of(request, secret)
 
