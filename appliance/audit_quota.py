@@ -51,15 +51,18 @@ class AuditQuota:
         if not (bucket := self._buckets.get(account)):
             now = self._clock()
             bucket = self._buckets[account] = _Bucket(self._capacity, now, now)
+        bucket.left = self._refill(bucket) - size
+        if bucket.left > 0:
+            return None
         # What must be recorded anyway runs up a debt, which is capped at a minute's worth.
-        bucket.left = max(self._refill(bucket) - size, -self._capacity / 60)
-        if bucket.left > 0 or bucket.filled < bucket.next_alert:
+        bucket.left = max(bucket.left, -self._capacity / 60)
+        if bucket.filled < bucket.next_alert:
             return None
         bucket.next_alert = bucket.filled + _SECONDS_BETWEEN_ALERTS
         return {"kind": "audit.quota_exceeded", "severity": "alert", "actor": account, "detail": {"why": self.why}}
 
     def _refill(self, bucket: _Bucket) -> float:
         now = self._clock()
-        bucket.left = min(self._capacity, bucket.left + (now - bucket.filled) * self._capacity / _HOUR)
-        bucket.filled = now
+        left = bucket.left + (now - bucket.filled) * self._capacity / _HOUR
+        bucket.left, bucket.filled = left if left < self._capacity else self._capacity, now
         return bucket.left

@@ -13,7 +13,7 @@ from cryptography.hazmat.primitives import serialization
 
 from appliance.cli.client import Client
 from appliance.errors import Unavailable
-from appliance.gateway.certificates import PEM, Mint, new_authority
+from appliance.gateway.certificates import PEM, Issuer, new_authority
 from appliance.layout import Layout
 from appliance.logs import printable
 
@@ -71,7 +71,7 @@ def _serve() -> tuple[int, str]:
     certificate = x509.load_pem_x509_certificate(authority)
     key: Any = serialization.load_pem_private_key(authority, password=None)
     server = ThreadingHTTPServer(("127.0.0.1", 0), Service)
-    context = Mint(key, certificate).context(HOST)
+    context = Issuer(key, certificate).context(HOST)
     server.socket = context.wrap_socket(server.socket, server_side=True, do_handshake_on_connect=False)
     server.handle_error = lambda *_: None  # type: ignore[method-assign]
     threading.Thread(target=server.serve_forever, daemon=True).start()

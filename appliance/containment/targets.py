@@ -37,7 +37,7 @@ class Targets:
 
         server = self._stack.enter_context(_Server((LOOPBACK, 0), _Handler))
         server.targets = self
-        context = certificates.Mint(key, certificate).context(self.allowed)
+        context = certificates.Issuer(key, certificate).context(self.allowed)
         server.socket = context.wrap_socket(server.socket, server_side=True, do_handshake_on_connect=False)
         threading.Thread(target=server.serve_forever, daemon=True).start()
         self._stack.callback(server.shutdown)

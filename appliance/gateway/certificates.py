@@ -22,7 +22,7 @@ _KEPT = 512
 _RENEW_AFTER = 24 * 3600
 
 
-class Mint:
+class Issuer:
     """Makes, and keeps for a day, a server context for each name that guests ask for."""
 
     def __init__(self, ca_key: ec.EllipticCurvePrivateKey, ca_certificate: x509.Certificate) -> None:
@@ -87,13 +87,11 @@ def private_pem(key: PrivateKeyTypes) -> bytes:
     return key.private_bytes(PEM, serialization.PrivateFormat.PKCS8, serialization.NoEncryption())
 
 
-def _draft(
-    subject: x509.Name, issuer: x509.Name, key: ec.EllipticCurvePrivateKey, days: int
-) -> x509.CertificateBuilder:
+def _draft(name: x509.Name, issuer: x509.Name, key: ec.EllipticCurvePrivateKey, days: int) -> x509.CertificateBuilder:
     now = datetime.now(UTC)
     return (
         x509.CertificateBuilder()
-        .subject_name(subject)
+        .subject_name(name)
         .issuer_name(issuer)
         .public_key(key.public_key())
         .serial_number(x509.random_serial_number())
@@ -104,14 +102,5 @@ def _draft(
 
 
 def _usage(authority: bool) -> x509.KeyUsage:
-    return x509.KeyUsage(
-        digital_signature=True,
-        content_commitment=False,
-        key_encipherment=False,
-        data_encipherment=False,
-        key_agreement=False,
-        key_cert_sign=authority,
-        crl_sign=authority,
-        encipher_only=False,
-        decipher_only=False,
-    )
+    """Allows digital signatures, and to an authority also the signing of certificates and revocation lists."""
+    return x509.KeyUsage(True, False, False, False, False, authority, authority, False, False)

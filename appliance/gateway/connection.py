@@ -7,20 +7,20 @@ import re
 import socket
 import ssl
 
-from appliance.gateway import hello, replies
-from appliance.gateway.bodies import Body, request_body
-from appliance.gateway.exchange import Exchange
-from appliance.gateway.heads import HeadReader, Malformed, Oversized, RequestHead, could_be_http
-from appliance.gateway.inspection import Destination, inspect, parse_connect, server_name
-from appliance.gateway.passage import Passage
-from appliance.gateway.replies import Failure
+from appliance.gateway.context import SandboxContext
+from appliance.gateway.flow import Flow
+from appliance.gateway.protocol import hello, replies
+from appliance.gateway.protocol.heads import HeadReader, Malformed, Oversized, could_be_http
+from appliance.gateway.protocol.inspection import Destination, parse_connect, server_name
+from appliance.gateway.protocol.replies import GUEST_CLOSED, Failure
 from appliance.gateway.streams import Broken, Stream
-from appliance.gateway.tenant import Tenant
 from appliance.policy import Reason, Request
+from appliance.policy.decisions import refusal
 
 log = logging.getLogger(__name__)
 
 _MAX_CONNECT = 4096
+_TOLD_WHY = 16  # So many connections beyond the limit get a readable refusal; further ones are just closed.
 _SEND_BUFFER = 256 * 1024  # The kernel doubles it. The largest read from an upstream then goes out in one write.
 _PARTING_SECONDS = 30  # for a guest that has stopped sending, or that is still sending a request that was refused
 _NOWHERE = Destination("tcp", "", 0, b"")
@@ -33,35 +33,42 @@ _DISTRUSTED = (
 )
 
 
+def accept(sandbox: SandboxContext, sock: socket.socket) -> None:
+    most = sandbox.limits.connections
+    why = f"a sandbox may have {most} connections open"
+    if len(sandbox.connections) >= most + _TOLD_WHY:
+        sock.close()
+        sandbox.record_denial(Request("tcp", "", 0), refusal(Reason.LIMIT, why))
+        return
+    within = len(sandbox.connections) < most or sum(not other.limit for other in sandbox.connections) < most
+    sandbox.connections.add(Connection(sandbox, sock, limit="" if within else why))
+
+
 class Connection:
-    def __init__(self, tenant: Tenant, sock: socket.socket, limit: str = "") -> None:
+    def __init__(self, sandbox: SandboxContext, sock: socket.socket, limit: str) -> None:
         """With `limit`, it is served only to be told that it exceeds that limit."""
-        self.tenant, self.limit = tenant, limit
-        self.guest = Stream(tenant.turns)
-        self._limits = tenant.commons.limits
-        self._to = _NOWHERE
-        self._mismatch = ""
-        self._passage: Passage | None = None  # the current one, or else the latest
-        self._cut: Failure | None = None
+        self._sandbox, self._limits, self.limit = sandbox, sandbox.limits, limit
+        self.guest = Stream(sandbox.scheduler, lambda: self.cut(GUEST_CLOSED))
+        self.cause: Failure | None = None
+        self._to, self._mismatch = _NOWHERE, ""
+        self._flow: Flow | None = None  # the current one, or else the latest
         self._sock: socket.socket | None = sock
-        self.task = asyncio.ensure_future(self._run())
+        self.task: asyncio.Future[None] = asyncio.ensure_future(self._run())
         self.task.add_done_callback(self._release)
-        tenant.connections.add(self)
 
     def cut(self, cause: Failure) -> None:
-        if not self._cut:
-            self._cut = cause
+        if not self.cause:
+            self.cause = cause
             self.task.cancel()
 
     def review(self, distrusted: bool) -> None:
         if distrusted and self._to.scheme == "https":
             self.cut(Failure("revoked", "a trusted CA was removed, so the upstream must be verified again"))
-        if self._passage and (objection := self._passage.objection()):
+        if self._flow and (objection := self._flow.objection()):
             self.cut(Failure("revoked", f"it is no longer allowed: {objection.why}", objection))
 
     def check_idle(self, now: float) -> None:
-        upstream = self._passage.upstream if self._passage else None
-        touched = max(self.guest.touched, upstream.touched) if upstream else self.guest.touched
+        touched = max(self.guest.touched, self._flow.upstream.touched if self._flow and self._flow.upstream else 0)
         seconds = self._limits.idle_seconds
         if self.limit or (self.guest.ended and self._to.scheme != "tcp"):
             seconds = min(seconds, _PARTING_SECONDS)
@@ -73,19 +80,18 @@ class Connection:
             sock, self._sock = self._sock, None
             assert sock
             sock.setsockopt(socket.SOL_SOCKET, socket.SO_SNDBUF, _SEND_BUFFER)
-            await self.tenant.turns.loop.connect_accepted_socket(lambda: self.guest, sock)
-            self.guest.on_lost = lambda: self.cut(Failure("guest_closed", "the guest closed the connection"))
+            await self._sandbox.scheduler.loop.connect_accepted_socket(lambda: self.guest, sock)
             await self._serve()
             await self._part()
         except (Broken, OSError):
             pass
         except Exception:
-            log.exception("a connection of sandbox %s failed", self.tenant.grant.sandbox)
+            log.exception("a connection of sandbox %s failed", self._sandbox.grant.sandbox)
 
     def _release(self, _: object) -> None:
-        self.tenant.connections.discard(self)
+        self._sandbox.connections.discard(self)
         self.guest.close()
-        self._passage = None
+        self._flow = None
         if self._sock:
             self._sock.close()
 
@@ -98,24 +104,34 @@ class Connection:
                 pass
 
     async def _serve(self) -> None:
+        if not await self.guest.has_more():
+            return
         try:
-            if not (raw := await self._read_head(_MAX_CONNECT)):
-                return
-            host, port = parse_connect(raw)
+            host, port = parse_connect(await self.guest.read_head(HeadReader(_MAX_CONNECT)))
         except (Malformed, Oversized):
             why = "the stream does not begin with CONNECT and a valid HOST:PORT; addresses need their usual spelling"
-            return await self._refuse(self._request(malformed=why))
+            await self._new_flow(self._request(malformed=why)).run()
+            return
         self._to = Destination.of("tcp", host, port)
-        if self.tenant.grant.profile.tunnels(host, port):
-            await self._carry(self._request())
+        if self._sandbox.grant.profile.tunnels(host, port):
+            await self._new_flow(self._request()).run()
         elif await self._greet():
-            while await self._next_request():
-                await self.guest.drain()
+            request = self._request()
+            try:
+                while await self.guest.has_more() and await self._new_flow(request).run():
+                    await self.guest.drain()
+            finally:
+                if not self._flow and self._to.scheme == "https":
+                    self._note_silence()
+
+    def _new_flow(self, request: Request) -> Flow:
+        self._flow = Flow(self._sandbox, self, self._to, request)
+        return self._flow
 
     async def _greet(self) -> bool:
         """Finds out what the client speaks. Even a denied one is let in, so that it can be told why."""
         _, host, port, _ = self._to
-        inspected = self.tenant.grant.profile.inspects(host, port)
+        inspected = self._sandbox.grant.profile.inspects(host, port)
         self.guest.write(replies.ESTABLISHED)
         first = b""
         try:
@@ -137,7 +153,7 @@ class Connection:
         return bool(first)
 
     async def _shake_hands(self) -> bool:
-        mint, data = self.tenant.commons.mint, b""
+        issuer, data = self._sandbox.shared.issuer, b""
         try:
             while not (greeting := hello.parse_hello(data)):
                 if not (more := await self.guest.read()):
@@ -149,10 +165,10 @@ class Connection:
             name = self._to.host if greeting.server_name is None else server_name(greeting.server_name)
             if name != self._to.host:
                 self._mismatch = f"its TLS server name is {name}, not the host that it connected to"
-            if not mint.has(name):
-                await self.tenant.minting.wait()
+            if not issuer.has(name):
+                await self._sandbox.issuing.wait()
             self.guest.unread(data)
-            return await self._offer_certificate(mint.context(name))
+            return await self._offer_certificate(issuer.context(name))
         except Malformed as error:
             self._note(self._request(malformed=str(error)))
         except ssl.SSLError as error:
@@ -171,96 +187,21 @@ class Connection:
         except (Broken, asyncio.CancelledError):
             # Some clients send no alert when they refuse a certificate. One that was merely stopped looks the same,
             # so this does not count towards the tripwire.
-            if self.guest.ended and not self._mismatch and self.tenant.grant.profile.inspects(*self._to[1:3]):
+            if self.guest.ended and not self._mismatch and self._sandbox.grant.profile.inspects(*self._to[1:3]):
                 request = self._request(malformed=f"the client hung up on seeing the certificate; {_DISTRUSTED}")
-                self.tenant.note_denial(request, self.tenant.decide(request), counts=False)
+                self._sandbox.record_denial(request, self._sandbox.decide(request), counts=False)
             raise
         return True
 
-    async def _next_request(self) -> bool:
-        """Serves one request. False when the connection can take no other."""
-        head = None
-        try:
-            if not (raw := await self._read_head(self._limits.header_bytes)):
-                return False
-            head = RequestHead(raw)
-            request, target = inspect(head, self._to, self.tenant.credentials.placeholders_in(head))
-            body, payload = request_body(head), b""
-            if not body.done:
-                payload, rest = body.feed(self.guest.take())
-                self.guest.unread(rest)
-        except Malformed as error:
-            await self._refuse(self._request(malformed=str(error), method=head.method if head else ""))
-            return False
-        except Oversized as error:
-            await self._refuse(self._request(malformed=str(error)), Reason.LIMIT)
-            return False
-        if self._mismatch or self.limit:
-            request = request._replace(mismatch=self._mismatch or request.mismatch, limit=self.limit)
-        return await self._carry(request, (head, target, body, payload))
-
-    async def _read_head(self, limit: int) -> bytes:
-        """Empty if the guest leaves without starting one."""
-        reader, started = HeadReader(limit), False
-        try:
-            while data := await self.guest.read():
-                started = True
-                if parts := reader.feed(data):
-                    self.guest.unread(parts[1])
-                    return parts[0]
-        finally:
-            if not started and not self._passage and self._to.scheme == "https":
-                self._note_silence()
-        if started:
-            raise Malformed("it ends before its headers do")
-        return b""
-
-    async def _carry(self, request: Request, message: tuple[RequestHead, bytes, Body, bytes] | None = None) -> bool:
-        """Takes a request, or without `message` a tunnel, through policy and out."""
-        passage = self._passage = Passage(self, self._to, request)
-        try:
-            if not await passage.admit(message[0] if message else None):
-                again = bool(message and message[0].keeps_alive and message[2].done and not self.limit)
-                await passage.refuse(close=not again)
-                return again
-            if message:
-                return await Exchange(passage, *message).run()
-            upstream = await passage.connect(reuse=False)
-            self.guest.write(replies.ESTABLISHED)
-            passage.answered = True
-            await passage.splice(upstream)
-        except Failure as failure:
-            if not passage.fail(failure):
-                await self.guest.flush()
-                raise Broken(self.guest) from None
-        except Broken as broken:
-            side = "guest" if broken.stream is self.guest else "upstream"
-            passage.outcome.update(error=f"{side}_closed", why=f"the {side} closed the connection")
-            raise
-        except asyncio.CancelledError:
-            with contextlib.suppress(Broken):
-                passage.fail(self._cut or Failure("closed", "the gateway stopped"))
-            raise
-        finally:
-            passage.conclude()
-        return False
-
-    def _request(self, malformed: str = "", method: str = "") -> Request:
-        """Stands for a request that never came, or that could not be read."""
-        return Request(*self._to[:3], method=method, malformed=malformed, mismatch=self._mismatch, limit=self.limit)
-
-    async def _refuse(self, request: Request, reason: Reason = Reason.MALFORMED) -> None:
-        passage = Passage(self, self._to, request)
-        passage.decision = self.tenant.decide(request)
-        if passage.decision.reason == Reason.MALFORMED:
-            passage.decision = passage.decision._replace(reason=reason.value)
-        await passage.refuse(close=True)
+    def _request(self, malformed: str = "") -> Request:
+        """Returns what is known of a request before any HTTP is read."""
+        return Request(*self._to[:3], malformed=malformed, mismatch=self._mismatch, limit=self.limit)
 
     def _note(self, request: Request) -> None:
-        if not (decision := self.tenant.decide(request)).allowed:
-            self.tenant.note_denial(request, decision)
+        if not (decision := self._sandbox.decide(request)).allowed:
+            self._sandbox.record_denial(request, decision)
 
     def _note_silence(self) -> None:
         """A client may open a connection that it never uses, but not to a place that it has no rule for."""
-        if self._mismatch or not self.tenant.grant.profile.inspects(self._to.host, self._to.port):
+        if self._mismatch or not self._sandbox.grant.profile.inspects(self._to.host, self._to.port):
             self._note(self._request())

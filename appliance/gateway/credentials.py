@@ -9,8 +9,8 @@ from cryptography.hazmat.primitives.asymmetric.x25519 import X25519PrivateKey
 
 from appliance.errors import Invalid
 from appliance.gateway.contract import Secret
-from appliance.gateway.heads import Head, header_key
-from appliance.gateway.masking import Mask
+from appliance.gateway.protocol.heads import Head, header_key
+from appliance.gateway.protocol.masking import Mask, Redaction
 from appliance.gateway.sealing import unseal
 from appliance.policy import bind
 
@@ -20,11 +20,11 @@ _CREDENTIAL_HEADERS = frozenset({b"authorization", b"cookie", b"x-api-key", b"ap
 _VALUES_REMEMBERED = 3
 
 
-class Guard(NamedTuple):
-    """What applies on a host and port to which a secret is bound."""
+class Credential(NamedTuple):
+    """What one request carries, and what is kept out of it and its reply."""
 
-    removed: frozenset[bytes]  # keys of the client's headers
-    mask: Mask
+    header: bytes | None
+    redaction: Redaction | None
 
 
 class Credentials:
@@ -34,7 +34,7 @@ class Credentials:
         self.faults: dict[str, str] = {}  # why a value cannot be unsealed
         self._placeholders = {secret.name: secret.placeholder.encode() for secret in secrets if secret.placeholder}
         self._forms: dict[str, list[tuple[bytes, ...]]] = {}
-        self._guards: dict[tuple[str, int], Guard | None] = {}
+        self._recent: dict[tuple[str, str, int], Credential] = {}
         for secret, binding in zip(secrets, self.bindings, strict=True):
             # An upstream may still echo a value that has since been rotated.
             forms = self._forms[secret.name] = list(before._forms.get(secret.name, ())) if before else []
@@ -49,15 +49,17 @@ class Credentials:
             self.lines[secret.name] = binding.auth.header.encode() + b": " + binding.auth.header_value(value)
             forms[:] = list(dict.fromkeys([binding.auth.forms(value), *forms]))[:_VALUES_REMEMBERED]
 
-    def guard(self, host: str, port: int) -> Guard | None:
-        if (host, port) not in self._guards:
-            if len(self._guards) >= 256:
-                self._guards.clear()
+    def get(self, name: str, host: str, port: int) -> Credential:
+        """Without a `name`, the credential has no header, but still the redaction of that host and port."""
+        if not (credential := self._recent.get((name, host, port))):
+            if len(self._recent) >= 256:
+                self._recent.clear()
             bound = [binding for binding in self.bindings if binding.is_bound_to(host, port)]
             removed = _CREDENTIAL_HEADERS | {header_key(binding.auth.header.encode()) for binding in bound}
             mask = Mask(form for binding in bound for forms in self._forms[binding.name] for form in forms)
-            self._guards[host, port] = Guard(removed, mask) if bound else None
-        return self._guards[host, port]
+            redaction = Redaction(removed, mask) if bound else None
+            credential = self._recent[name, host, port] = Credential(self.lines.get(name), redaction)
+        return credential
 
     def placeholders_in(self, head: Head) -> tuple[str, ...]:
         """The secrets whose placeholders are in the headers, inside Basic too."""
@@ -66,13 +68,13 @@ class Credentials:
         text = head.raw[head.raw.find(b"\r\n", 2) :]
         if b"authorization" in head.values or b"proxy-authorization" in head.values:
             text += b"\n".join([_decode_basic(line) for key, line in head.lines if key.endswith(b"authorization")])
-        return tuple([name for name, placeholder in self._placeholders.items() if placeholder in text])
+        return tuple([name for name, placeholder in self._placeholders.items() if text.find(placeholder) >= 0])
 
-    def foreign(self, head: Head, guard: Guard) -> list[str]:
+    def foreign(self, head: Head, host: str, port: int) -> list[str]:
         """The headers to be removed that hold something other than a placeholder."""
-        if guard.removed.isdisjoint(head.values):
+        if not (redaction := self.get("", host, port).redaction) or redaction.removed.isdisjoint(head.values):
             return []
-        keys = {key for key, line in head.lines if key in guard.removed and not self._is_placeholder(line)}
+        keys = {key for key, line in head.lines if key in redaction.removed and not self._is_placeholder(line)}
         return sorted(key.decode() for key in keys)
 
     def _is_placeholder(self, line: bytes) -> bool:

@@ -4,7 +4,7 @@ import asyncio
 from typing import Any
 
 from appliance.gateway.contract import Event
-from appliance.gateway.fairness import Allowance
+from appliance.gateway.fairness import TokenBucket
 from appliance.gateway.journal import Journal
 from appliance.gateway.limits import Limits
 from appliance.policy import Decision, Reason, Request
@@ -18,11 +18,10 @@ _NOT_ITS_DOING = (Reason.LOCKDOWN, Reason.LIMIT, Reason.UNAVAILABLE)
 
 
 class Denials:
-    def __init__(self, journal: Journal, limits: Limits) -> None:
-        self.destinations: set[tuple[str, int]] = set()
-        self._journal = journal
+    def __init__(self, journal: Journal, limits: Limits, destinations: set[tuple[str, int]]) -> None:
+        self._journal, self.destinations = journal, destinations
         self._ticks = 0
-        self._allowance = Allowance(limits.denial_burst, limits.denials_per_second)
+        self._rate = TokenBucket(limits.denial_burst, limits.denials_per_second)
         self._folds: dict[tuple[Any, ...], Event] = {}
 
     def count(self, sandbox: str, request: Request, decision: Decision) -> None:
@@ -35,7 +34,7 @@ class Denials:
 
     def record(self, event: Event, wait: bool) -> asyncio.Future[int] | None:
         """With `wait`, the coming id of the event, unless it was folded."""
-        if self._journal.broken or self._journal.quota.exceeded(event["actor"]) or not self._allowance.take():
+        if self._journal.broken or self._journal.quota.exceeded(event["actor"]) or not self._rate.take():
             self._fold(event)
         elif wait:
             return self._journal.write(event)

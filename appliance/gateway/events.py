@@ -1,5 +1,6 @@
 """Builds a sandbox's audit events. They hold no bodies, no header values and no query values. Pure."""
 
+from collections.abc import Sequence
 from typing import Any
 
 from appliance.gateway.contract import Event, Grant
@@ -10,15 +11,40 @@ _MAX_NAME = 64
 _WARNINGS = (Reason.HOST_MISMATCH, Reason.SECRET_MISDIRECTED, Reason.UNCLEAR_PATH, Reason.FORBIDDEN_ADDRESS)
 
 
+class Result:
+    """Collects how a request went. Every byte of a body or a tunnel is counted here before it is passed on."""
+
+    def __init__(self) -> None:
+        self.status = self._sent = self._received = 0
+        self.replying = False  # The guest has the start of a reply, so it can no longer be told of a failure.
+        self._notes: dict[str, Any] = {}
+
+    def count_sent(self, size: int) -> None:
+        self._sent += size
+
+    def count_received(self, size: int) -> None:
+        self._received += size
+
+    def begin_reply(self, status: int = 0) -> None:
+        self.replying, self.status = True, status
+
+    def note(self, **notes: Any) -> None:
+        self._notes |= notes
+
+    def detail(self, seconds: float) -> dict[str, Any]:
+        detail = {"status": self.status, **self._notes} if self.status else self._notes
+        detail["bytes_sent"], detail["bytes_received"] = self._sent, self._received
+        detail["duration_ms"] = round(seconds * 1000)
+        return detail
+
+
 class Events:
     def __init__(self, grant: Grant) -> None:
         self._who = {"actor": grant.owner, "sandbox": grant.sandbox, "task": grant.task or ""}
         token = "" if grant.token_id is None else str(grant.token_id)
         self._request = {"kind": "egress.request", **self._who, "token": token, "profile": grant.profile_name}
 
-    def allowed(
-        self, request: Request, decision: Decision, secret: str = "", removed: list[str] | None = None
-    ) -> Event:
+    def allowed(self, request: Request, decision: Decision, secret: str = "", removed: Sequence[str] = ()) -> Event:
         """`removed` names the headers in which the guest sent credentials of its own."""
         event = self._describe(request, "allowed", decision)
         if secret:

@@ -17,17 +17,16 @@ class ReadBuffer:
 
     def __init__(self) -> None:
         self._whole = self.view = memoryview(bytearray(_LARGEST_READ))
-        self.size = _LARGEST_READ
         self._streams = 0
 
     def count(self, streams: int) -> None:
         """Takes note of streams that have begun to carry bulk or, with a negative number, of such that closed."""
         self._streams += streams
-        self.size = max(_SMALLEST_READ, min(_LARGEST_READ, _READ_BUDGET // max(1, self._streams)))
-        self.view = self._whole[: self.size]
+        size = max(_SMALLEST_READ, min(_LARGEST_READ, _READ_BUDGET // max(1, self._streams)))
+        self.view = self._whole[:size]
 
 
-class Turns:
+class Scheduler:
     """Wakes only a few of a sandbox's connections in each round of the loop, however many are ready."""
 
     def __init__(self) -> None:
@@ -68,7 +67,7 @@ class Turns:
             self.wake(self._waiting.popleft())
 
 
-class Allowance:
+class TokenBucket:
     """A token bucket."""
 
     def __init__(self, burst: float, per_second: float) -> None:

@@ -71,8 +71,7 @@ class Journal:
     def note(self, event: Event) -> None:
         """Stores the event soon, and keeps it until that succeeds."""
         self._add(event, None, None)
-        if not self._timer:
-            self._later(_LINGER)
+        self._later(_LINGER)
 
     def count(self, sandbox: str, host: str, port: int) -> None:
         """Stores a destination for the sandbox's tripwire, ahead of the event of its denial."""
@@ -83,8 +82,8 @@ class Journal:
         self._trips[sandbox] = why
         self._loop.call_soon(self._send)
 
-    async def close(self, patience: float = 5) -> None:
-        deadline = self._loop.time() + patience
+    async def close(self, timeout: float = 5) -> None:
+        deadline = self._loop.time() + timeout
         self._send()
         while (self._busy or self._entries or self._trips) and self._loop.time() < deadline:
             await asyncio.sleep(0.01)
@@ -99,11 +98,11 @@ class Journal:
             self._entries.append((alert | {"sandbox": event["sandbox"], "task": event["task"]}, None, None, 0))
 
     def _later(self, seconds: float) -> None:
-        def ring() -> None:
-            self._timer = None
-            self._send()
+        self._timer = self._timer or self._loop.call_later(seconds, self._on_timer)
 
-        self._timer = self._timer or self._loop.call_later(seconds, ring)
+    def _on_timer(self) -> None:
+        self._timer = None
+        self._send()
 
     def _gather(self) -> None:
         """Requests that come one or two at a time are not kept waiting."""

@@ -62,16 +62,11 @@ def _publish(path: Path, content: bytes) -> None:
         _write(path, content, 0o644, os.replace)
 
 
-def _write(path: Path, content: bytes, mode: int, place: Callable[[str, Path], None]) -> None:
+def _write(path: Path, content: bytes, mode: int, place: Callable[[Path, Path], None]) -> None:
     path.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
-    descriptor, draft = tempfile.mkstemp(dir=path.parent, prefix=".new-")
-    try:
-        with open(descriptor, "wb") as file:
-            file.write(content)
-            file.flush()
-            os.fchmod(descriptor, mode)
-            os.fsync(descriptor)
+    with tempfile.TemporaryDirectory(dir=path.parent, prefix=".new-") as private:
+        (draft := Path(private, path.name)).write_bytes(content)
+        draft.chmod(mode)
+        durable.sync(draft)
         place(draft, path)
-    finally:
-        Path(draft).unlink(missing_ok=True)
     durable.sync(path.parent)

@@ -1,6 +1,7 @@
 """Resolves allowed names, and knows which addresses are this host's own."""
 
 import asyncio
+import concurrent.futures
 import contextlib
 import ipaddress
 import re
@@ -12,7 +13,7 @@ from pathlib import Path
 
 from appliance.errors import Invalid
 from appliance.gateway.limits import Limits
-from appliance.gateway.replies import Failure
+from appliance.gateway.protocol.replies import Failure
 from appliance.policy import parse_address
 from appliance.policy.addresses import Network
 
@@ -69,9 +70,11 @@ class Resolver:
                 if addresses := self.known(name):
                     self._slots.release()
                     return addresses
-                answer: asyncio.Future[tuple[str, ...] | Failure] = asyncio.get_running_loop().create_future()
-                threading.Thread(target=self._ask, args=(name, answer), name="lookup", daemon=True).start()
-                outcome = await answer
+                answer: concurrent.futures.Future[tuple[str, ...] | Failure] = concurrent.futures.Future()
+                threading.Thread(target=lambda: answer.set_result(self._ask(name)), name="lookup", daemon=True).start()
+                # The slots bound the threads, so one is held until its thread ends, even if the asker has given up.
+                (asked := asyncio.wrap_future(answer)).add_done_callback(lambda _: self._slots.release())
+                outcome = await asyncio.shield(asked)
         except TimeoutError:
             raise Failure("timeout", "the lookup of its name timed out") from None
         if isinstance(outcome, Failure):
@@ -81,21 +84,14 @@ class Resolver:
         self._answers[name] = time.monotonic() + self._limits.dns_seconds, outcome
         return outcome
 
-    def _ask(self, name: str, answer: asyncio.Future[tuple[str, ...] | Failure]) -> None:
-        def deliver() -> None:
-            self._slots.release()  # Only now, even if the asker gave up long ago: the slots bound the threads.
-            if not answer.done():
-                answer.set_result(outcome)
-
-        outcome: tuple[str, ...] | Failure = Failure("no_such_name", "there is no such name")
+    def _ask(self, name: str) -> tuple[str, ...] | Failure:
         try:
-            outcome = _usable(self._lookup(name)) or outcome
-        except OSError as error:
-            if error.errno not in (socket.EAI_NONAME, socket.EAI_NODATA):
-                outcome = Failure("no_such_name", "its name cannot be resolved: the name server gave no answer")
-        finally:
-            with contextlib.suppress(RuntimeError):  # The gateway has stopped.
-                answer.get_loop().call_soon_threadsafe(deliver)
+            if addresses := _usable(self._lookup(name)):
+                return addresses
+        except Exception as error:
+            if getattr(error, "errno", None) not in (socket.EAI_NONAME, socket.EAI_NODATA):
+                return Failure("no_such_name", "its name cannot be resolved: the name server gave no answer")
+        return Failure("no_such_name", "there is no such name")
 
 
 def _usable(answers: Sequence[str]) -> tuple[str, ...]:

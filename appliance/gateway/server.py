@@ -17,16 +17,16 @@ import uvloop
 
 from appliance import heartbeat
 from appliance.audit_quota import AuditQuota
-from appliance.gateway.certificates import Mint
+from appliance.gateway.certificates import Issuer
+from appliance.gateway.connection import accept
+from appliance.gateway.context import SandboxContext, SharedContext
 from appliance.gateway.contract import Sink, Source
-from appliance.gateway.door import Door
 from appliance.gateway.journal import Journal
 from appliance.gateway.keys import Keys
 from appliance.gateway.limits import Limits
 from appliance.gateway.resolver import Lookup, system_lookup
-from appliance.gateway.tenant import Commons, Tenant
 from appliance.gateway.upstreams import Dial, system_dial
-from appliance.gateway.watchers import ListenerWatcher, PolicyWatcher, Prepared
+from appliance.gateway.watchers import ListenerWatcher, Policy, PolicyWatcher
 
 log = logging.getLogger(__name__)
 
@@ -43,15 +43,12 @@ class Gateway:
     ) -> None:
         self.ready = threading.Event()  # set once a policy has been read
         self._sink, self._keys, self._lookup, self._dial = sink, keys, lookup, dial
-        self._limits = limits or Limits.configured()
-        self._quota = AuditQuota.configured()
+        self._limits, self._quota = limits or Limits.configured(), AuditQuota.configured()
         self._loop = uvloop.new_event_loop()
         self._stopping = asyncio.Event()
-        self._policy = PolicyWatcher(source, keys, self._limits.poll_seconds, partial(self._call, self._apply))
+        self._watcher = PolicyWatcher(source, keys, self._limits.poll_seconds, partial(self._call, self._apply))
         self._listeners = ListenerWatcher(source, partial(self._call, self._listen))
-        self._tenants: dict[str, Tenant] = {}
-        self._doors: dict[str, Door] = {}
-        self._trusted_cas: frozenset[str] = frozenset()
+        self._sandboxes: dict[str, SandboxContext] = {}
 
     def run(self) -> None:
         """Serves until `stop`, or on the main thread until SIGTERM or SIGINT. Pending events are written first."""
@@ -67,7 +64,7 @@ class Gateway:
 
     def wake(self) -> None:
         """Looks at the source now. Any thread may call this."""
-        self._policy.wake()
+        self._watcher.wake()
 
     def stop(self) -> None:
         """Any thread may call this."""
@@ -79,91 +76,69 @@ class Gateway:
 
     async def _serve(self) -> None:
         journal = Journal(self._sink, self._quota, self._review)
-        mint = Mint(self._keys.ca_key, self._keys.ca_certificate)
-        self._commons = Commons(self._limits, journal, mint, self._lookup, self._dial)
-        self._policy.start()
+        issuer = Issuer(self._keys.ca_key, self._keys.ca_certificate)
+        self._shared = SharedContext(self._limits, journal, issuer, self._lookup, self._dial)
+        self._watcher.start()
         self._listeners.start()
         pace = min(0.5, self._limits.idle_seconds / 4, self._limits.stale_seconds / 4)
         while not self._stopping.is_set():
             with contextlib.suppress(TimeoutError):
                 await asyncio.wait_for(self._stopping.wait(), pace)
             self._sweep()
-        self._policy.stop()
+        self._watcher.stop()
         self._listeners.stop()
-        await asyncio.gather(*[self._evict(vm_id, "the gateway stopped") for vm_id in list(self._tenants)])
+        await asyncio.gather(*[self._sandboxes.pop(vm_id).close("the gateway stopped") for vm_id in [*self._sandboxes]])
         await journal.close()
 
-    def _apply(self, prepared: Prepared | None) -> None:
-        commons = self._commons
+    def _apply(self, policy: Policy | None) -> None:
+        shared, before = self._shared, self._shared.policy
         if self._stopping.is_set():
             return
-        commons.readable = False  # until all of it is in force
-        if prepared is None:
+        shared.enforce(None)  # until all of it is in force
+        if policy is None:
             return self._review()
-        changed = prepared.site != commons.site or prepared.trust is not commons.trust
-        distrusted = self._trusted_cas - prepared.trusted_cas
-        commons.site, commons.trust, self._trusted_cas = prepared.site, prepared.trust, prepared.trusted_cas
-        for vm_id in self._tenants.keys() - prepared.grants.keys():
-            self._evict(vm_id, "the sandbox may no longer reach anything")
+        changed = policy.site != before.site or policy.trust is not before.trust
+        for vm_id in self._sandboxes.keys() - policy.grants.keys():
+            self._sandboxes.pop(vm_id).close("the sandbox may no longer reach anything")
         due = []
-        for vm_id, (grant, credentials) in prepared.grants.items():
-            if not (tenant := self._tenants.get(vm_id)):
-                self._tenants[vm_id] = Tenant(commons, grant, credentials)
+        for vm_id, (grant, credentials) in policy.grants.items():
+            if not (sandbox := self._sandboxes.get(vm_id)):
+                self._sandboxes[vm_id] = SandboxContext(shared, grant, credentials)
             # A profile that has not changed is the same object, and comparing two large ones would hold up the loop.
-            elif changed or grant.profile is not tenant.grant.profile or grant != tenant.grant:
-                tenant.update(grant, credentials)
-                due.append(tenant)
-        commons.readable = True
-        for tenant in due:
-            tenant.review(distrusted=bool(distrusted))
-        self._listeners.want(dict(self._tenants))
+            elif changed or grant.profile is not sandbox.grant.profile or grant != sandbox.grant:
+                sandbox.update(grant, credentials)
+                due.append(sandbox)
+        shared.enforce(policy)
+        for sandbox in due:
+            sandbox.review(distrusted=not before.trusted_cas <= policy.trusted_cas)
+        self._listeners.want(dict(self._sandboxes))
         self.ready.set()
 
     def _review(self) -> None:
-        for tenant in self._tenants.values():
-            tenant.review()
+        for sandbox in self._sandboxes.values():
+            sandbox.review()
 
     def _listen(self, vm_id: str, listener: socket.socket) -> None:
-        if door := self._doors.pop(vm_id, None):
-            door.close()
-        if tenant := self._tenants.get(vm_id):
-            self._doors[vm_id] = Door(tenant, listener)
+        if sandbox := self._sandboxes.get(vm_id):
+            sandbox.listen(listener, partial(accept, sandbox))
         else:
             listener.close()
 
-    def _evict(self, vm_id: str, why: str) -> asyncio.Future[Any]:
-        if door := self._doors.pop(vm_id, None):
-            door.close()
-        tenant = self._tenants.pop(vm_id)
-        tenant.cut(why)
-        tenant.denials.flush()
-        self._commons.remember_denials(tenant)
-        gone = asyncio.gather(*[connection.task for connection in tenant.connections], return_exceptions=True)
-        gone.add_done_callback(lambda _: tenant.denials.flush())
-        return gone
-
     def _sweep(self) -> None:
-        now = time.monotonic()
-        if self._commons.readable and now - self._policy.heard > self._limits.stale_seconds:
+        if self._shared.readable and time.monotonic() - self._watcher.heard > self._limits.stale_seconds:
             log.error("the policy has not been read for %g s, so all egress is denied", self._limits.stale_seconds)
-            self._policy.resend = True
+            self._watcher.resend()
             self._apply(None)
         heartbeat.beat("event loop", self._fault())
-        # While the journal is broken, folds wait so as not to pile up in it, unless it has nothing else to retry with.
-        writable = not self._commons.journal.broken or self._commons.journal.idle
-        for tenant in self._tenants.values():
-            if writable:
-                tenant.denials.tick(tenant.over_quota)
-            tenant.pool.prune()
-            for connection in tenant.connections:
-                connection.check_idle(now)
+        for sandbox in self._sandboxes.values():
+            sandbox.sweep()
 
     def _fault(self) -> str:
         """Says why no sandbox's request can leave, or nothing. A lockdown is no fault."""
-        if not self._commons.readable:
+        if not self._shared.readable:
             return "it denies all egress, because the policy cannot be read"
-        if self._commons.journal.broken:
+        if self._shared.journal.broken:
             return "it denies all egress, because the audit trail cannot be written"
-        if self._commons.journal.commit_seconds > self._limits.stale_seconds:
+        if self._shared.journal.commit_seconds > self._limits.stale_seconds:
             return "all egress waits, because a write to the audit trail hangs"
         return ""

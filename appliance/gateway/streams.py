@@ -10,7 +10,8 @@ from collections.abc import Callable
 from time import monotonic
 from typing import Any
 
-from appliance.gateway.fairness import Turns
+from appliance.gateway.fairness import Scheduler
+from appliance.gateway.protocol.heads import HeadReader, Malformed
 
 _RECORD = _HIGH_WATER = 16 * 1024
 _MAX_UNREAD_TLS = 1024 * 1024
@@ -26,14 +27,13 @@ class Broken(Exception):
 class Stream(asyncio.BufferedProtocol):
     """One task may read while another writes. Decrypting is left to the reader, so it happens in the reader's turn."""
 
-    def __init__(self, turns: Turns) -> None:
+    def __init__(self, scheduler: Scheduler, on_lost: Callable[[], object] | None = None) -> None:
         self.touched = monotonic()
         self.ended = False  # the peer will send no more
         self.lost = False
-        self.on_lost: Callable[[], object] | None = None
         self.tls: ssl.SSLObject | None = None
         self.tls_error = ""  # OpenSSL's name for what ended its TLS
-        self._turns, self._shared = turns, turns.buffer
+        self.scheduler, self._shared, self._on_lost = scheduler, scheduler.buffer, on_lost
         self._transport: Any = None
         self._buffer = self._outbox = b""
         self._backlog = 0
@@ -73,8 +73,8 @@ class Stream(asyncio.BufferedProtocol):
         self.ended = self.lost = True
         self._wake_reader()
         self.resume_writing()
-        if self.on_lost:
-            self.on_lost()
+        if self._on_lost:
+            self._on_lost()
 
     def pause_writing(self) -> None:
         self._full = True
@@ -84,7 +84,7 @@ class Stream(asyncio.BufferedProtocol):
         self._full = False
         if writer := self._writer:
             self._writer = None
-            self._turns.wake(writer)
+            self.scheduler.wake(writer)
 
     async def read(self) -> bytes:
         """The next bytes, or none at the end."""
@@ -108,6 +108,18 @@ class Stream(asyncio.BufferedProtocol):
         except TimeoutError:
             # The wait may have been for a turn, and not for the peer.
             return await self.read_within(seconds) if self._backlog else None
+
+    async def has_more(self) -> bool:
+        """Waits until there is something to read, or the peer has finished."""
+        self._buffer = await self.read()
+        return bool(self._buffer)
+
+    async def read_head(self, reader: HeadReader) -> bytes:
+        while data := self.take() or await self.read():
+            if parts := reader.feed(data):
+                self.unread(parts[1])
+                return parts[0]
+        raise Malformed("it ends before its headers do")
 
     def take(self) -> bytes:
         """What was put back with `unread` or is ready, without waiting."""
@@ -135,12 +147,12 @@ class Stream(asyncio.BufferedProtocol):
             # A write wakes the peer, which often takes the CPU and its caches. It costs much less if the whole
             # round's work is done first, and then all of its writes.
             self._outbox = data
-            self._turns.loop.call_soon(self._push)
+            self.scheduler.loop.call_soon(self._push)
 
     async def drain(self) -> None:
         """Waits while the peer is behind."""
         if self._full:
-            self._writer = self._turns.loop.create_future()
+            self._writer = self.scheduler.loop.create_future()
             await self._writer
 
     async def flush(self) -> None:
@@ -189,7 +201,7 @@ class Stream(asyncio.BufferedProtocol):
 
     def close(self) -> None:
         """Closes at once. Without `finish` before it, a TLS peer can tell that it was cut off."""
-        self.on_lost = None
+        self._on_lost = None
         if self._transport:
             self._push()
             self._transport.abort()
@@ -235,10 +247,10 @@ class Stream(asyncio.BufferedProtocol):
         if self._backlog >= _HIGH_WATER and not self._transport.is_closing():
             self._transport.resume_reading()
         self._backlog = 0
-        self._reader = self._turns.loop.create_future()
+        self._reader = self.scheduler.loop.create_future()
         return self._reader
 
     def _wake_reader(self) -> None:
         if reader := self._reader:
             self._reader = None
-            self._turns.wake(reader)
+            self.scheduler.wake(reader)

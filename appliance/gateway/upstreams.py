@@ -9,16 +9,17 @@ from collections.abc import Awaitable, Callable, Sequence
 from time import monotonic
 
 from appliance import tls
-from appliance.gateway.fairness import Turns
-from appliance.gateway.inspection import Destination
+from appliance.gateway.fairness import Scheduler
 from appliance.gateway.limits import Limits
-from appliance.gateway.replies import Failure
+from appliance.gateway.protocol.inspection import Destination
+from appliance.gateway.protocol.replies import Failure
 from appliance.gateway.streams import Broken, Stream
 from appliance.logs import printable
 
 log = logging.getLogger(__name__)
 
 Dial = Callable[[str, int], Awaitable[socket.socket]]
+Key = tuple[Destination, ssl.SSLContext]  # A connection serves only requests that would have opened it in this way.
 
 # Servers close idle connections after as little as a second. A request that crosses the close on its way is lost, so
 # one that cannot be sent twice takes only a connection that was in use a moment ago.
@@ -30,6 +31,7 @@ _NOT_YET_VALID, _EXPIRED, _WRONG_NAME, _UNKNOWN_ISSUER = 9, 10, (62, 64), (2, 18
 
 
 class Upstream(Stream):
+    key: Key
     address = ""
     reused = False
 
@@ -66,13 +68,13 @@ def trust(extra_cas: Sequence[str]) -> ssl.SSLContext:
 class Pool:
     """The upstream connections of one sandbox. They are never lent to another."""
 
-    def __init__(self, dial: Dial, turns: Turns, limits: Limits) -> None:
-        self._dial, self._turns, self._limits = dial, turns, limits
-        self._idle: dict[Destination, list[Upstream]] = {}
+    def __init__(self, dial: Dial, scheduler: Scheduler, limits: Limits) -> None:
+        self._dial, self._scheduler, self._limits = dial, scheduler, limits
+        self._idle: dict[Key, list[Upstream]] = {}
         self._count = 0
 
-    def take(self, to: Destination, addresses: Sequence[str], repeatable: bool) -> Upstream | None:
-        idle = self._idle.get(to)
+    def take(self, key: Key, addresses: Sequence[str], repeatable: bool) -> Upstream | None:
+        idle = self._idle.get(key)
         while idle:
             upstream = idle.pop()
             self._count -= 1
@@ -85,34 +87,35 @@ class Pool:
                 break
         return None
 
-    def keep(self, to: Destination, upstream: Upstream) -> None:
+    def keep(self, upstream: Upstream) -> None:
         """Keeps as many as the sandbox may have connections, so that none of those has to dial for each request."""
         if not self._limits.keepalive_seconds:
             return upstream.close()
         if self._count >= self._limits.connections:
             min(filter(None, self._idle.values()), key=lambda idle: idle[0].touched).pop(0).close()
             self._count -= 1
-        self._idle.setdefault(to, []).append(upstream)
+        self._idle.setdefault(upstream.key, []).append(upstream)
         self._count += 1
 
     def prune(self, everything: bool = False) -> None:
         oldest = monotonic() - self._limits.keepalive_seconds
         pools, self._idle, self._count = self._idle, {}, 0
-        for to, idle in pools.items():
+        for idle in pools.values():
             for upstream in idle:
                 if everything or upstream.touched < oldest or not upstream.is_quiet():
                     upstream.finish()
                     upstream.close()
                 else:
-                    self.keep(to, upstream)
+                    self.keep(upstream)
 
     async def open(self, to: Destination, addresses: Sequence[str], context: ssl.SSLContext) -> Upstream:
         """A new connection to one of `addresses`, or Failure."""
-        upstream = Upstream(self._turns)
+        upstream = Upstream(self._scheduler)
+        upstream.key = to, context
         try:
             async with asyncio.timeout(self._limits.connect_seconds):
                 sock, upstream.address = await self._connect(addresses, to.port)
-                await self._turns.loop.create_connection(lambda: upstream, sock=sock)
+                await self._scheduler.loop.create_connection(lambda: upstream, sock=sock)
                 if to.scheme == "https":
                     await upstream.start_tls(context, to.host)
             return upstream
@@ -132,7 +135,12 @@ class Pool:
         return await self._dial(addresses[-1], port), addresses[-1]
 
 
-def refused_certificate(upstream: Upstream) -> Failure | None:
+def cut_short(upstream: Upstream, replying: bool) -> Failure:
+    when = "in the middle of its reply" if replying else "without a reply"
+    return _refused_certificate(upstream) or Failure("upstream_closed", f"it closed the connection {when}")
+
+
+def _refused_certificate(upstream: Upstream) -> Failure | None:
     """The failure, if the upstream's TLS alert was about the certificate that the gateway did not present."""
     alert = upstream.tls_error
     # Under TLS 1.2 the alert is a general one, but it comes after the server has agreed on a cipher.
@@ -156,7 +164,7 @@ def _explain(error: OSError | Broken, upstream: Upstream) -> Failure:
         return Failure("bad_certificate", f"its certificate is not valid ({error.verify_message})")
     if isinstance(error, ssl.SSLError | Broken):
         why = f"the TLS handshake failed ({upstream.tls_error or 'closed'})"
-        return refused_certificate(upstream) or Failure("tls_failed", why)
+        return _refused_certificate(upstream) or Failure("tls_failed", why)
     if isinstance(error, TimeoutError):
         return Failure("timeout", "connecting to it timed out")
     if isinstance(error, ConnectionRefusedError):

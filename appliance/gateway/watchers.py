@@ -20,12 +20,12 @@ log = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True)
-class Prepared:
+class Policy:
     """A snapshot with its slow parts done: secrets unsealed, trusted CAs loaded."""
 
-    site: Site
-    trusted_cas: frozenset[str]
-    trust: ssl.SSLContext
+    site: Site = field(default_factory=Site)
+    trusted_cas: frozenset[str] = frozenset()
+    trust: ssl.SSLContext = field(default_factory=lambda: ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT))
     grants: dict[str, tuple[Grant, Credentials]] = field(default_factory=dict)  # by VM
 
 
@@ -35,21 +35,21 @@ class Watcher(threading.Thread):
     def __init__(self, interval: float) -> None:
         super().__init__(name=type(self).__name__, daemon=True)
         self.interval = interval
-        self._bell = threading.Event()
+        self._woken = threading.Event()
         self._stopping = False
 
     def wake(self) -> None:
-        self._bell.set()
+        self._woken.set()
 
     def stop(self) -> None:
         self._stopping = True
-        self._bell.set()
+        self.wake()
 
     def run(self) -> None:
         while not self._stopping:
             self.look()
-            self._bell.wait(self.interval)
-            self._bell.clear()
+            self._woken.wait(self.interval)
+            self._woken.clear()
 
     def look(self) -> None:
         raise NotImplementedError
@@ -58,21 +58,24 @@ class Watcher(threading.Thread):
 class PolicyWatcher(Watcher):
     """Delivers each new policy, or None when it cannot be read."""
 
-    def __init__(self, source: Source, keys: Keys, interval: float, deliver: Callable[[Prepared | None], None]) -> None:
+    def __init__(self, source: Source, keys: Keys, interval: float, deliver: Callable[[Policy | None], None]) -> None:
         super().__init__(interval)
         self.heard = time.monotonic()  # when the source last answered
-        self.resend = False  # set by whoever gave up on the policy in hand
         self._source, self._keys, self._deliver = source, keys, deliver
         self._generation: int | None = None
-        self._latest: Prepared | None = None
-        self._failing = False
+        self._latest: Policy | None = None
+        self._failing = self._resend = False
         self._addresses_read = 0.0
+
+    def resend(self) -> None:
+        """Has the policy delivered again, even if it has not changed."""
+        self._resend = True
 
     def look(self) -> None:
         try:
             generation = self._source.generation()
-            if generation != self._generation or self.resend or self._addresses_changed():
-                self.resend = False
+            if generation != self._generation or self._resend or self._addresses_changed():
+                self._resend = False
                 self._latest = self._prepare(self._source.load())
                 # The number from before the load: a change during it is then loaded again, not missed.
                 self._generation, self.heard = generation, time.monotonic()
@@ -92,12 +95,12 @@ class PolicyWatcher(Watcher):
         self._addresses_read = time.monotonic()
         return not self._latest or own_networks() != self._latest.site.own_networks
 
-    def _prepare(self, snapshot: Snapshot) -> Prepared:
+    def _prepare(self, snapshot: Snapshot) -> Policy:
         before, cas = self._latest, frozenset(snapshot.trusted_cas)
         hosts = {normalise_host(name): parse_address(address) for name, address in snapshot.hosts.items()}
         site = Site(snapshot.lockdown, hosts, frozenset(snapshot.own_ports), own_networks())
         trust = before.trust if before and before.trusted_cas == cas else upstreams.trust(sorted(cas))
-        prepared = Prepared(site, cas, trust)
+        policy = Policy(site, cas, trust)
         for grant in snapshot.grants:
             old, credentials = before.grants.get(grant.vm_id, (None, None)) if before else (None, None)
             try:
@@ -106,8 +109,8 @@ class PolicyWatcher(Watcher):
             except Invalid as error:
                 log.error("sandbox %s gets no egress, since one of its secrets is not valid: %s", grant.sandbox, error)
             else:
-                prepared.grants[grant.vm_id] = grant, credentials
-        return prepared
+                policy.grants[grant.vm_id] = grant, credentials
+        return policy
 
 
 class ListenerWatcher(Watcher):
@@ -121,9 +124,9 @@ class ListenerWatcher(Watcher):
         self._complained: set[object] = set()
         self._epoch: object = None
 
-    def want(self, tenants: dict[str, object]) -> None:
+    def want(self, sandboxes: dict[str, object]) -> None:
         """By VM. A VM that comes back with another object needs its listener anew."""
-        self._wanted = tenants
+        self._wanted = sandboxes
         self.wake()
 
     def look(self) -> None:
@@ -137,13 +140,13 @@ class ListenerWatcher(Watcher):
                 self._epoch, self._fetched = epoch, set()
         except Exception as error:
             log.debug("the listeners in hand are kept: %s", error)
-        for vm_id, tenant in wanted.items():
+        for vm_id, sandbox in wanted.items():
             try:
-                if tenant not in self._fetched:
+                if sandbox not in self._fetched:
                     self._deliver(vm_id, self._source.listener(vm_id))
-                    self._fetched.add(tenant)
+                    self._fetched.add(sandbox)
             except Exception as error:
-                if tenant not in self._complained:
+                if sandbox not in self._complained:
                     log.info("VM %s has no egress until its listener can be fetched: %s", vm_id, error)
-                self._complained.add(tenant)
+                self._complained.add(sandbox)
         self.interval = 1 if len(self._fetched) == len(wanted) else 0.1

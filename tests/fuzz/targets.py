@@ -8,13 +8,13 @@ import ssl
 import h11
 
 from appliance.errors import Invalid
-from appliance.gateway import rewriting
-from appliance.gateway.bodies import LAST_CHUNK, Chunked, chunk, request_body, response_body
-from appliance.gateway.heads import HeadReader, Malformed, Oversized, RequestHead
-from appliance.gateway.hello import parse_hello
-from appliance.gateway.inspection import Destination, inspect, parse_connect
-from appliance.gateway.masking import Mask, Masker
-from appliance.gateway.upstream_heads import ReplyReader
+from appliance.gateway.protocol import rewriting
+from appliance.gateway.protocol.bodies import LAST_CHUNK, Chunked, chunk, request_body, response_body
+from appliance.gateway.protocol.heads import HeadReader, Malformed, Oversized, RequestHead
+from appliance.gateway.protocol.hello import parse_hello
+from appliance.gateway.protocol.inspection import Destination, inspect, parse_connect
+from appliance.gateway.protocol.masking import Mask, Masker
+from appliance.gateway.protocol.reply_heads import ReplyReader
 from appliance.policy import compile_profile, decide, narrowest_rule, normalise_host, parse_rule, request_from_url
 from appliance.policy.hosts import is_address
 
@@ -86,7 +86,7 @@ def forwarded(data, step):
     except (Malformed, Oversized):
         return None
     framed = chunk(payload) + LAST_CHUNK if isinstance(body, Chunked) else payload
-    wire = rewriting.for_upstream(head, target, TO.host_header, None, None, False, False) + framed
+    wire = rewriting.for_upstream(head, target, TO.host_header, None, None, b"") + framed
     return (asked, payload, wire) if body.done else None
 
 

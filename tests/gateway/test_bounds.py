@@ -63,7 +63,7 @@ def backlog(rig, events):
     """Has the journal get these all at once, and returns the sizes of the commits that store them."""
     marks = []
     rig.before_commit = lambda: marks.append(len(rig.events))
-    journal = rig.gateway._commons.journal
+    journal = rig.gateway._shared.journal
     rig.on_loop(lambda: [journal.note({"actor": "bot", **event}) for event in events])
     until(lambda: len(rig.events) == len(events))
     return [after - before for before, after in zip(marks, [*marks[1:], len(events)], strict=True)]
@@ -85,7 +85,7 @@ def test_a_commit_that_fails_in_a_backlog_loses_and_repeats_nothing(rig):
     rig.change()
     outcomes = iter([True, False])
     rig.before_commit = lambda: next(outcomes, True) or 1 / 0
-    journal = rig.gateway._commons.journal
+    journal = rig.gateway._shared.journal
 
     rig.on_loop(lambda: [journal.note({"actor": "bot", "port": number}) for number in range(1000)])
 
@@ -109,12 +109,12 @@ def test_a_full_pool_makes_room_for_the_latest_upstream(make_rig):
     rig = make_rig(connections=2)
     servers = [rig.upstream(tls=False) for _ in range(3)]
     guest = rig.sandbox(*[server.url for server in servers])
-    [tenant] = rig.gateway._tenants.values()
+    [sandbox] = rig.gateway._sandboxes.values()
 
     for server in [*servers, servers[2]]:
         with contextlib.closing(guest.to(server)) as line:
             assert line.ask().status == 200
-        until(lambda: not tenant.connections)
+        until(lambda: not sandbox.connections)
 
     assert servers[2].connections == 1
     until(lambda: servers[0].open_connections == 0)
@@ -138,8 +138,8 @@ def test_unread_downloads_hold_little_memory(rig):
 
     for line in lines:
         line.start()
-    [tenant] = rig.gateway._tenants.values()
-    until(lambda: all(connection.guest._writer for connection in tenant.connections))
+    [sandbox] = rig.gateway._sandboxes.values()
+    until(lambda: all(connection.guest._writer for connection in sandbox.connections))
     until(lambda: (before := len(sent), time.sleep(0.2)) and len(sent) == before)
 
     assert tracemalloc.get_traced_memory()[0] < 24 * MIB
@@ -149,15 +149,15 @@ def test_unread_downloads_hold_little_memory(rig):
 def test_idle_and_closed_connections_do_not_slow_a_download(rig):
     api = rig.upstream(lambda call: call.reply(bytes(MIB) if call.path == "/large" else b"ok"), tls=False)
     guest = rig.sandbox(api.url)
-    [tenant] = rig.gateway._tenants.values()
-    largest = tenant.turns.buffer.size
+    [sandbox] = rig.gateway._sandboxes.values()
+    largest = len(sandbox.scheduler.buffer.view)
 
     for _ in range(20):
         guest.get(api)
         with contextlib.closing(guest.to(api)) as line:
             line.ask("/large")
 
-    until(lambda: tenant.turns.buffer.size == largest)
+    until(lambda: len(sandbox.scheduler.buffer.view) == largest)
 
 
 def complaint():
@@ -190,7 +190,7 @@ def test_the_heartbeat_tells_of_a_commit_that_hangs(make_rig, monkeypatch):
     rig.before_commit = lambda: release.wait(PATIENCE)
     rig.change()
 
-    rig.on_loop(rig.gateway._commons.journal.note, {"actor": "bot"})
+    rig.on_loop(rig.gateway._shared.journal.note, {"actor": "bot"})
 
     until(lambda: "hangs" in complaint())
     release.set()

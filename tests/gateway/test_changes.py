@@ -1,5 +1,6 @@
 """P8: a change acts on running sandboxes, open connections included. So do lockdown and the tripwire."""
 
+import asyncio
 import http.client
 import threading
 
@@ -169,3 +170,23 @@ def test_a_listener_is_fetched_until_it_is_there_and_again_in_a_new_epoch(rig):
     rig.listen(vm_id)
 
     assert (guest.get(api).status, line.ask().status) == (200, 200)
+
+
+def test_a_secret_that_is_rotated_while_the_gateway_connects_is_sent_with_its_new_value(rig):
+    api, dial, rotated = rig.upstream(), rig.gateway._shared.dial, threading.Event()
+
+    async def slow_dial(address, port):
+        sock = await dial(address, port)
+        await asyncio.to_thread(rotated.wait, 20)
+        return sock
+
+    rig.gateway._shared.dial = slow_dial
+    guest = rig.sandbox(api.url, secrets=[rig.secret(api.url)])
+    line = guest.to(api).start()
+    until(lambda: rig.sockets)
+
+    guest.regrant(secrets=[rig.secret(api.url, value="the-new-value")])
+    rig.on_loop(rotated.set)
+
+    assert line.reply().status == 200
+    assert api.requests[0].headers["Authorization"] == "Bearer the-new-value"

@@ -90,7 +90,7 @@ def test_an_address_that_does_not_answer_gives_way_to_the_next(make_rig, monkeyp
     async def first_hangs(address, port):
         return await (asyncio.Future() if address == "93.184.216.1" else dial(address, port))
 
-    rig.gateway._commons.dial = first_hangs
+    rig.gateway._shared.dial = first_hangs
     rig.change(hosts={})
     rig.dns[API], rig.routes["93.184.216.2"] = ["93.184.216.1", "93.184.216.2"], api.port
 

@@ -7,7 +7,7 @@ import threading
 
 import pytest
 
-from appliance.gateway.fairness import Turns
+from appliance.gateway.fairness import Scheduler
 from tests.gateway.rig import API, PATIENCE, until
 
 
@@ -65,7 +65,7 @@ def test_a_flood_of_denials_is_folded_and_every_one_is_counted(make_rig):
 
 
 def test_endless_names_use_up_only_that_sandboxs_share_of_certificates(rig, monkeypatch):
-    monkeypatch.setattr("appliance.gateway.tenant.MINTING", (3, 0.001))
+    monkeypatch.setattr("appliance.gateway.context.ISSUING", (3, 0.001))
     noisy, other = rig.sandbox(), rig.sandbox()
     for n in range(3):
         noisy.open(f"{n}.example")
@@ -93,11 +93,11 @@ def test_lookups_that_hang_are_bounded_and_hold_up_no_other_sandbox(rig):
 
 def test_a_sandbox_with_many_ready_connections_gets_only_a_few_turns_ahead_of_another():
     async def main():
-        order, (noisy, quiet) = [], (Turns(), Turns())
+        order, (noisy, quiet) = [], (Scheduler(), Scheduler())
 
-        async def work(turns):
-            await turns.pause()
-            order.append(turns)
+        async def work(scheduler):
+            await scheduler.pause()
+            order.append(scheduler)
 
         await asyncio.gather(*[work(noisy) for _ in range(256)], work(quiet))
         return order.index(quiet), len(order)
@@ -115,9 +115,9 @@ def test_a_tunnel_counts_towards_the_limit_too(make_rig):
 
 
 def test_pipelined_denials_give_way_and_a_costly_path_is_paid_for(make_rig, monkeypatch):
-    pauses, rests, pause, sit_out = [], [], Turns.pause, Turns.sit_out
-    monkeypatch.setattr(Turns, "pause", lambda self: pauses.append(1) or pause(self))
-    monkeypatch.setattr(Turns, "sit_out", lambda self, seconds: rests.append(seconds) or sit_out(self, seconds))
+    pauses, rests, pause, sit_out = [], [], Scheduler.pause, Scheduler.sit_out
+    monkeypatch.setattr(Scheduler, "pause", lambda self: pauses.append(1) or pause(self))
+    monkeypatch.setattr(Scheduler, "sit_out", lambda self, seconds: rests.append(seconds) or sit_out(self, seconds))
     line = make_rig(denial_burst=1).sandbox().open(API, 80, tls=False)
 
     for path in ["/"] * 20 + ["/a;b%2F//" * 800, "/"]:

@@ -4,9 +4,9 @@ import pytest
 from hypothesis import Phase, given, settings
 from hypothesis import strategies as st
 
-from appliance.gateway.bodies import Chunked
-from appliance.gateway.hello import Hello, parse_hello
-from appliance.gateway.masking import Mask, Masker
+from appliance.gateway.protocol.bodies import Chunked
+from appliance.gateway.protocol.hello import Hello, parse_hello
+from appliance.gateway.protocol.masking import Mask, Masker
 from tests.fuzz import targets
 
 seeded = settings(derandomize=True, deadline=None, max_examples=150, database=None, phases=[Phase.generate])

@@ -138,8 +138,8 @@ def test_by_default_a_model_may_be_silent_for_ten_minutes(rig, monkeypatch):
     api = rig.upstream(lambda call: None)
     line = rig.sandbox(api.url).to(api).start()
     [call] = until(lambda: api.requests)
-    [tenant] = rig.gateway._tenants.values()
-    [connection] = tenant.connections
+    [sandbox] = rig.gateway._sandboxes.values()
+    [connection] = sandbox.connections
 
     rig.on_loop(connection.check_idle, connection.guest.touched + 599)
     call.reply()

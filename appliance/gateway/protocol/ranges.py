@@ -1,4 +1,4 @@
-"""Keeps a byte range from cutting a secret into pieces that the mask would not know. Pure.
+"""Keeps a byte range from cutting a secret into pieces that the mask would not know.
 
 The upstream is asked for a secret's length more on either side. All of that is masked, and then trimmed to the range.
 """
@@ -6,10 +6,10 @@ The upstream is asked for a secret's length more on either side. All of that is 
 import re
 from typing import NamedTuple
 
-from appliance.gateway.bodies import Body, Sized
-from appliance.gateway.heads import RequestHead, ResponseHead
-from appliance.gateway.masking import Mask, Masker
-from appliance.gateway.replies import Failure
+from appliance.gateway.protocol.bodies import Body, Sized
+from appliance.gateway.protocol.heads import RequestHead, ResponseHead
+from appliance.gateway.protocol.masking import Mask, Masker
+from appliance.gateway.protocol.replies import Failure
 
 # Azure's storage prefers its own header, and Apache once read the last one.
 HEADERS = (b"x-ms-range", b"range", b"request-range")
@@ -34,8 +34,6 @@ class Range(NamedTuple):
 
 class TrimmingMasker(Masker):
     """Masks all that it is fed, and passes on only `size` bytes, after the first `skip`."""
-
-    __slots__ = ("_left", "_size", "_skip")
 
     def __init__(self, mask: Mask, skip: int, size: int, whole: int) -> None:
         """`whole` is how many bytes the upstream has announced."""
@@ -94,7 +92,7 @@ class RangeRequest:
         if size:
             reply.add(b"Content-Range", b"bytes %d-%d/%b" % (first, last, part[3]))
         elif total is not None and first >= total:  # Only the margin lay within the file.
-            reply.status, reply.phrase = 416, b"Range Not Satisfiable"
+            reply.set_status(416, b"Range Not Satisfiable")
             reply.add(b"Content-Range", b"bytes */%d" % total)
         else:
             raise Failure("uncheckable_reply", _UNCHECKABLE)

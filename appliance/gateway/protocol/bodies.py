@@ -1,8 +1,8 @@
-"""Finds where a message's body ends, and takes it out of its framing. Pure."""
+"""Finds where a message's body ends, and takes it out of its framing."""
 
 import re
 
-from appliance.gateway.heads import Head, Malformed, RequestHead, ResponseHead
+from appliance.gateway.protocol.heads import Head, Malformed, RequestHead, ResponseHead
 
 LAST_CHUNK = b"0\r\n\r\n"
 
@@ -14,8 +14,6 @@ _LINES_PER_FEED = 512
 
 class Sized:
     """A body with a Content-Length."""
-
-    __slots__ = ("done", "left")
 
     def __init__(self, length: int) -> None:
         self.left, self.done = length, not length
@@ -35,6 +33,9 @@ class UntilClose:
 
     def feed(self, data: bytes) -> tuple[bytes, bytes]:
         return data, b""
+
+    def end(self) -> None:
+        self.done = True
 
 
 class Chunked:
@@ -86,21 +87,20 @@ class Chunked:
 
 
 Body = Sized | Chunked | UntilClose
+_EMPTY = Sized(0)  # Feeding it changes nothing, so it can be shared.
 
 
-def chunk(payload: bytes) -> bytes:
-    return b"%x\r\n%b\r\n" % (len(payload), payload) if payload else b""
+def chunk(payload: bytes, last: bool = False) -> bytes:
+    return (b"%x\r\n%b\r\n" % (len(payload), payload) if payload else b"") + (LAST_CHUNK if last else b"")
 
 
 def request_body(head: RequestHead) -> Body:
-    return _declared(head) or Sized(0)
+    return _declared(head) or _EMPTY
 
 
 def response_body(head: ResponseHead, method: str) -> Body:
     declared = _declared(head)
-    if method == "HEAD" or head.status < 200 or head.status in (204, 304):
-        return Sized(0)
-    return declared or UntilClose()
+    return _EMPTY if method == "HEAD" or head.status < 200 or head.status in (204, 304) else declared or UntilClose()
 
 
 def _declared(head: Head) -> Body | None:

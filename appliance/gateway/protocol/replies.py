@@ -1,4 +1,4 @@
-"""The replies that the gateway itself gives to a guest. Pure."""
+"""The replies that the gateway itself gives to a guest."""
 
 from http import HTTPStatus
 
@@ -17,6 +17,9 @@ class Failure(Exception):
         super().__init__(why)
         self.code, self.why, self.denial = code, why, denial
         self.status = _status(denial) if denial else 504 if code == "timeout" else 502
+
+
+GUEST_CLOSED = Failure("guest_closed", "the guest closed the connection")
 
 
 def denied(request: Request, decision: Decision, profile: str, event: int | None, close: bool) -> bytes:

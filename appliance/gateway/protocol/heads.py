@@ -1,4 +1,4 @@
-"""Reads the head of an HTTP/1 message. Pure.
+"""Reads the head of an HTTP/1 message.
 
 httptools judges a request's headers as they arrive. The gateway then writes every head anew from its parts, and
 frames every body itself, so that the next hop cannot read a message in another way than policy did.
@@ -18,6 +18,7 @@ _REQUEST_START = re.compile(rb"(?:\r\n)?(?:%b(?: [/*hH]| ?\Z)|CONNECT |\r?\Z)" %
 _STATUS_LINE = re.compile(rb"HTTP/1\.([01]) ([1-9][0-9][0-9])(?: ([^\x00-\x08\x0a-\x1f\x7f]*))?")
 # Servers that pass headers on as variables read "_" as "-".
 _KEYS = bytes.maketrans(b"ABCDEFGHIJKLMNOPQRSTUVWXYZ_", b"abcdefghijklmnopqrstuvwxyz-")
+_UNDERSCORE = ord("_")  # `in` tries a bytes operand as a number first, at the cost of an exception.
 _SINGLE = frozenset({b"host", b"content-length", b"transfer-encoding"})
 _BAD_REQUEST_LINE = "the request line is not that of HTTP/1.1"
 _HTTP2 = "HTTP/2 is not offered; use HTTP/1.1, or a tcp:// rule for gRPC"
@@ -38,8 +39,6 @@ def header_key(name: bytes) -> bytes:
 class Head:
     """`lines` has each header's key and its whole line; `values` has each key's values, joined by commas."""
 
-    __slots__ = ("lines", "modern", "raw", "values")
-
     modern: bool  # HTTP/1.1, not 1.0
 
     def __init__(self, raw: bytes) -> None:
@@ -56,7 +55,7 @@ class Head:
             if not colon or not name or name[0] <= 32 or name[-1] <= 32:
                 raise Malformed("a header is folded, or has a space in its name")
             key = name.translate(_KEYS)
-            if key in _SINGLE and (key in values or b"_" in name):
+            if key in _SINGLE and (key in values or _UNDERSCORE in name):
                 raise Malformed(f"the header {key.decode().title()} is repeated or disguised")
             values[key] = values[key] + b", " + value.strip() if key in values else value.strip()
             keep((key, line))
@@ -80,12 +79,10 @@ class Head:
 
     @property
     def keeps_alive(self) -> bool:
-        return self.modern and b"close" not in self.values.get(b"connection", b"").lower()
+        return self.modern and self.values.get(b"connection", b"").lower().find(b"close") < 0
 
 
 class RequestHead(Head):
-    __slots__ = ("method", "target")
-
     def _read_first_line(self, line: bytes) -> None:
         if not self.raw.count(b"\n") == self.raw.count(b"\r") == self.raw.count(b"\r\n"):
             raise Malformed("a line does not end in CRLF")
@@ -95,20 +92,19 @@ class RequestHead(Head):
 
 
 class ResponseHead(Head):
-    """Made by `upstream_heads`, which has checked or repaired its bytes."""
-
-    __slots__ = ("phrase", "status")
+    """Made by `reply_heads`, which has checked or repaired its bytes."""
 
     def _read_first_line(self, line: bytes) -> None:
         if not (match := _STATUS_LINE.fullmatch(line)):
             raise Malformed("the status line is not that of HTTP/1.1")
         self.modern, self.status, self.phrase = match[1] == b"1", int(match[2]), match[3] or b""
 
+    def set_status(self, status: int, phrase: bytes) -> None:
+        self.status, self.phrase = status, phrase
+
 
 class HeadReader:
     """Collects the head of one request, from pieces of any size."""
-
-    __slots__ = ("_limit", "_parser", "_seen")
 
     def __init__(self, limit: int) -> None:
         self._limit = limit

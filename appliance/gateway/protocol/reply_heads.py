@@ -1,8 +1,8 @@
-"""Reads the head of an upstream's reply as tolerantly as curl and Python do, and gives it one clean form. Pure."""
+"""Reads the head of an upstream's reply as tolerantly as curl and Python do, and gives it one clean form."""
 
 import re
 
-from appliance.gateway.heads import MAX_FIELDS, Malformed, Oversized, ResponseHead, header_key
+from appliance.gateway.protocol.heads import MAX_FIELDS, Malformed, Oversized, ResponseHead, header_key
 
 MAX_BYTES = 256 * 1024
 
@@ -21,8 +21,6 @@ _ESSENTIAL = re.compile(rb"\W*(content-length|transfer-encoding|content-encoding
 
 class ReplyReader:
     """Collects one reply's head, from pieces of any size."""
-
-    __slots__ = ("_seen",)
 
     def __init__(self) -> None:
         self._seen = b""

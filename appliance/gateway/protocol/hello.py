@@ -1,11 +1,11 @@
-"""Reads the server name and the offered protocols from a TLS ClientHello. Pure.
+"""Reads the server name and the offered protocols from a TLS ClientHello.
 
 OpenSSL still does the handshake. Python's ssl module just cannot tell which protocols a client offered.
 """
 
 from typing import NamedTuple
 
-from appliance.gateway.heads import Malformed
+from appliance.gateway.protocol.heads import Malformed
 
 HANDSHAKE = b"\x16"
 NO_APPLICATION_PROTOCOL = b"\x15\x03\x03\x00\x02\x02\x78"

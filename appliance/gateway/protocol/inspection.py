@@ -1,10 +1,10 @@
-"""Turns what a guest sent into the request that policy decides on. Pure."""
+"""Scheduler what a guest sent into the request that policy decides on."""
 
 import re
 from typing import NamedTuple
 
 from appliance.errors import Invalid
-from appliance.gateway.heads import Malformed, Oversized, RequestHead
+from appliance.gateway.protocol.heads import Malformed, Oversized, RequestHead
 from appliance.policy import Request, git, normalise_host, paths
 from appliance.policy.hosts import DEFAULT_PORTS, authority, split_authority
 
@@ -30,11 +30,10 @@ class Destination(NamedTuple):
 
 def parse_connect(head: bytes) -> tuple[str, int]:
     """The host and port that open a guest's stream. Raises Malformed."""
-    if not (match := _CONNECT.match(head)):
-        raise Malformed("the stream does not begin with CONNECT HOST:PORT")
-    host, port = _parse_authority(match[1], "the destination")
+    match = _CONNECT.match(head)
+    host, port = _parse_authority(match[1], "the destination") if match else ("", None)
     if port is None:
-        raise Malformed("the destination has no port")
+        raise Malformed("the stream does not begin with CONNECT HOST:PORT")
     return host, port
 
 

@@ -1,8 +1,8 @@
-"""Writes the head that goes to the upstream, and the one that goes back to the guest. Pure."""
+"""Writes the head that goes to the upstream, and the one that goes back to the guest."""
 
-from appliance.gateway.bodies import Body, Sized
-from appliance.gateway.credentials import Guard
-from appliance.gateway.heads import Head, RequestHead, ResponseHead
+from appliance.gateway.protocol.bodies import Body, Sized
+from appliance.gateway.protocol.heads import Head, RequestHead, ResponseHead
+from appliance.gateway.protocol.masking import Redaction
 
 _PER_HOP = frozenset(
     {b"connection", b"keep-alive", b"proxy-connection", b"te", b"trailer", b"upgrade"}
@@ -14,64 +14,51 @@ _STEERING = frozenset(
     | {b"x-original-url", b"x-original-uri", b"x-rewrite-url", b"x-forwarded-uri"}
 )
 _NOT_TO_UPSTREAM = _PER_HOP | _STEERING | {b"host", b"proxy-authorization", b"http2-settings"}
+_NOT_TO_UPSTREAM_WHEN_REDACTED = _NOT_TO_UPSTREAM | {b"accept-encoding"}
 # An upstream must not pose as the gateway, nor send clients to HTTP/3, which goes nowhere.
 _NOT_TO_GUEST = _PER_HOP | {b"x-fumehood-reason", b"x-fumehood-error", b"alt-svc"}
-_NOT_TO_GUEST_WHEN_GUARDED = _NOT_TO_GUEST | {b"set-cookie", b"set-cookie2"}
-_WEBSOCKET = [b"Connection: Upgrade", b"Upgrade: websocket"]
+_NOT_TO_GUEST_WHEN_REDACTED = _NOT_TO_GUEST | {b"set-cookie", b"set-cookie2"}
+_NOT_ENCODED = frozenset({b"identity", b""})
+UPGRADE, CLOSE = b"Connection: Upgrade\r\nUpgrade: websocket", b"Connection: close"
 
 
 def for_upstream(
-    head: RequestHead,
-    target: bytes,
-    host: bytes,
-    guard: Guard | None,
-    credential: bytes | None,
-    websocket: bool,
-    close: bool,
+    head: RequestHead, target: bytes, host: bytes, redaction: Redaction | None, secret: bytes | None, hop: bytes
 ) -> bytes:
+    """`secret` is the credential's header, and `hop` is UPGRADE, CLOSE or empty."""
     lines = [b"%b %b HTTP/1.1\r\nHost: %b" % (head.method.encode(), target, host)]
-    dropped = _with_named(_NOT_TO_UPSTREAM, head)
-    if guard:
-        removed = guard.removed
-        lines += [
-            line for key, line in head.lines if not (key in dropped or key in removed or key == b"accept-encoding")
-        ]
+    dropped = _with_named(_NOT_TO_UPSTREAM_WHEN_REDACTED if redaction else _NOT_TO_UPSTREAM, head)
+    removed = redaction.removed if redaction else ()
+    lines += [line for key, line in head.lines if not (key in dropped or key in removed)]
+    if redaction:
         lines.append(b"Accept-Encoding: identity")
-    else:
-        lines += [line for key, line in head.lines if key not in dropped]
-    if credential:
-        lines.append(credential)
+    if secret:
+        lines.append(secret)
     if b"transfer-encoding" in head.values:
         lines.append(b"Transfer-Encoding: chunked")
     elif b"content-length" in head.values:
         lines.append(b"Content-Length: %d" % int(head.values[b"content-length"]))
-    if websocket:
-        lines += _WEBSOCKET
-    elif close:
-        lines.append(b"Connection: close")
+    if hop:
+        lines.append(hop)
     return b"\r\n".join(lines) + b"\r\n\r\n"
 
 
-def for_guest(head: ResponseHead, body: Body, guard: Guard | None, chunked: bool, close: bool) -> bytes:
-    dropped = _with_named(_NOT_TO_GUEST_WHEN_GUARDED if guard else _NOT_TO_GUEST, head)
+def for_guest(head: ResponseHead, body: Body, redaction: Redaction | None, chunked: bool, close: bool) -> bytes:
+    dropped = _with_named(_NOT_TO_GUEST_WHEN_REDACTED if redaction else _NOT_TO_GUEST, head)
     theirs = b"\r\n".join([head.phrase, *[line for key, line in head.lines if key not in dropped]])
-    lines = [b"HTTP/1.1 %d %b" % (head.status, guard.mask.apply(theirs) if guard else theirs)]
+    lines = [b"HTTP/1.1 %d %b" % (head.status, redaction.mask.apply(theirs) if redaction else theirs)]
     if chunked:
         lines.append(b"Transfer-Encoding: chunked")
     elif head.status >= 200 and isinstance(body, Sized) and b"content-length" in head.values:
         lines.append(b"Content-Length: " + head.values[b"content-length"])
-    if head.status == 101:
-        lines += _WEBSOCKET
-    elif close:
-        lines.append(b"Connection: close")
+    if close or head.status == 101:
+        lines.append(UPGRADE if head.status == 101 else CLOSE)
     return b"\r\n".join(lines) + b"\r\n\r\n"
 
 
 def is_encoded(head: ResponseHead, body: Body) -> bool:
     """Whether the body is compressed or otherwise encoded, so that a secret in it would not be found."""
-    if b"content-encoding" not in head.values or body.done:
-        return False
-    return any(coding not in (b"identity", b"") for coding in head.tokens(b"content-encoding"))
+    return not (body.done or _NOT_ENCODED.issuperset(head.tokens(b"content-encoding")))
 
 
 def _with_named(dropped: frozenset[bytes], head: Head) -> frozenset[bytes]:

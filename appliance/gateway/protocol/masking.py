@@ -1,6 +1,7 @@
-"""Masks secrets in a reply while it streams. Pure."""
+"""Masks secrets in a reply while it streams."""
 
 from collections.abc import Iterable
+from typing import NamedTuple
 
 _FILLERS = b"*#x~-+=_" + bytes(range(256))
 
@@ -37,14 +38,19 @@ class Mask:
         return longest
 
 
+class Redaction(NamedTuple):
+    """What applies on a host and port to which a secret is bound."""
+
+    removed: frozenset[bytes]  # keys of the client's headers
+    mask: Mask
+
+
 class Masker:
     """Gives the same bytes as `Mask.apply` on the whole reply, however the reply is split.
 
     A guest sees how much is held back. If that depended on the secret, it could have an upstream serve its guesses
     and learn the secret byte by byte. So it depends only on the secret's length, until the upstream pauses.
     """
-
-    __slots__ = ("_held", "_held_masked", "_mask", "found")
 
     def __init__(self, mask: Mask) -> None:
         self._mask = mask
@@ -56,8 +62,8 @@ class Masker:
         seen = self._held + data
         masked = self._mask.apply(seen, None if self._held_masked == self._held else self._held_masked + data)
         self.found = self.found or masked != seen  # They are mostly one object, which compares at once.
-        window = max(0, len(seen) - self._mask.longest + 1)
-        return self._pass(seen, masked, len(seen) if last else max(window, seen.rfind(b"\n", window) + 1))
+        window = len(seen) if last else max(0, len(seen) - self._mask.longest + 1)
+        return self._pass(seen, masked, window if last else max(window, seen.rfind(b"\n", window) + 1))
 
     @property
     def holding(self) -> bool:

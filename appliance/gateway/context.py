@@ -1,0 +1,153 @@
+"""The state that the gateway holds for one sandbox, and the little that all sandboxes share."""
+
+import asyncio
+import socket
+import time
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
+from typing import Any, Protocol
+
+from appliance.gateway.certificates import Issuer
+from appliance.gateway.contract import Grant
+from appliance.gateway.credentials import Credentials
+from appliance.gateway.denials import Denials
+from appliance.gateway.events import Events
+from appliance.gateway.fairness import Scheduler, TokenBucket
+from appliance.gateway.journal import Journal
+from appliance.gateway.limits import Limits
+from appliance.gateway.listener import Listener
+from appliance.gateway.protocol.replies import Failure
+from appliance.gateway.resolver import Lookup, Resolver
+from appliance.gateway.streams import Stream
+from appliance.gateway.upstreams import Dial, Pool
+from appliance.gateway.watchers import Policy
+from appliance.policy import Decision, Reason, Request, decide
+from appliance.policy.decisions import refusal
+
+ISSUING = 64, 20  # A certificate costs far more than a request: a sandbox gets so many at once, and so many a second.
+_LONG_PATH = 512  # Reading a longer one in every way can take milliseconds.
+_REMEMBERED = 1000
+UNWRITABLE = refusal(Reason.UNAVAILABLE, "the audit trail cannot be written")
+_UNREADABLE = refusal(Reason.UNAVAILABLE, "the gateway cannot read its policy")
+_TRIPPED = refusal(Reason.LIMIT, "this sandbox set off its profile's tripwire (stop_after_denials)")
+
+
+class GuestConnection(Protocol):
+    guest: Stream
+    task: asyncio.Future[None]
+    limit: str  # the limit that the connection exceeds
+    cause: Failure | None  # why it was cut
+
+    def cut(self, cause: Failure) -> None: ...
+    def review(self, distrusted: bool) -> None: ...
+    def check_idle(self, now: float) -> None: ...
+
+
+@dataclass
+class SharedContext:
+    limits: Limits
+    journal: Journal
+    issuer: Issuer
+    lookup: Lookup
+    dial: Dial
+    policy: Policy = field(default_factory=Policy)
+    readable: bool = False  # the policy in hand is current
+    denied_before: dict[str, set[tuple[str, int]]] = field(default_factory=dict)  # by sandbox
+
+    def enforce(self, policy: Policy | None) -> None:
+        """Without a policy, everything is denied."""
+        self.policy, self.readable = policy or self.policy, bool(policy)
+
+
+class SandboxContext:
+    def __init__(self, shared: SharedContext, grant: Grant, credentials: Credentials) -> None:
+        self.shared, self.limits, self.journal = shared, shared.limits, shared.journal
+        self.update(grant, credentials)
+        self.connections: set[GuestConnection] = set()
+        self.scheduler = Scheduler()
+        self.issuing = TokenBucket(*ISSUING)
+        self.resolver = Resolver(shared.lookup, self.limits)
+        self.pool = Pool(shared.dial, self.scheduler, self.limits)
+        self.denials = Denials(self.journal, self.limits, shared.denied_before.pop(grant.sandbox, set()) | grant.denied)
+        self.tripped = False
+        self._listener: Listener | None = None
+        self._check_tripwire(None)  # The gateway may have stopped between the last denial and the sandbox's end.
+
+    def update(self, grant: Grant, credentials: Credentials) -> None:
+        self.grant, self.credentials, self.events = grant, credentials, Events(grant)
+
+    def listen(self, sock: socket.socket, serve: Callable[[socket.socket], None]) -> None:
+        if self._listener:
+            self._listener.close()
+        self._listener = Listener(self.grant.sandbox, sock, serve)
+
+    @property
+    def over_quota(self) -> bool:
+        """Whether its owner has added all that it may to the audit trail for now."""
+        return self.journal.quota.exceeded(self.grant.owner)
+
+    def decide(self, request: Request, addresses: Sequence[str] | None = None) -> Decision:
+        grant, site = self.grant, self.shared.policy.site
+        if not self.shared.readable:
+            return _UNREADABLE
+        began = time.thread_time() if len(request.path) > _LONG_PATH else None
+        decision = decide(grant.profile, request, site, self.credentials.bindings, grant.narrowing, addresses)
+        if began is not None:
+            self.scheduler.sit_out(4 * (time.thread_time() - began))
+        if decision.allowed and self.tripped:
+            return _TRIPPED
+        return UNWRITABLE if decision.allowed and self.journal.broken else decision
+
+    def record_denial(
+        self, request: Request, decision: Decision, told: GuestConnection | None = None, counts: bool = True
+    ) -> asyncio.Future[int] | None:
+        """For a connection that is `told` why, returns the coming id of the event. `counts` is for the tripwire."""
+        written = self.denials.record(self.events.denied(request, decision), wait=bool(told))
+        if counts and self.grant.stop_after_denials and not self.tripped:
+            self.denials.count(self.grant.sandbox, request, decision)
+            self._check_tripwire(told)
+        return written
+
+    def review(self, spare: GuestConnection | None = None, distrusted: bool = False) -> None:
+        """Closes whatever is no longer allowed. With `distrusted`, a CA that may have vouched for it is gone."""
+        self.pool.prune(everything=True)
+        for connection in list(self.connections):
+            if connection is not spare:
+                connection.review(distrusted)
+
+    def sweep(self) -> None:
+        """Writes folded denials, and closes the connections that have been idle for too long."""
+        # While the journal is broken, folds wait so as not to pile up in it, unless it has nothing else to retry with.
+        if not self.journal.broken or self.journal.idle:
+            self.denials.tick(self.over_quota)
+        self.pool.prune()
+        for connection in self.connections:
+            connection.check_idle(time.monotonic())
+
+    def close(self, why: str) -> asyncio.Future[Any]:
+        """Cuts every connection. The future is done when all of them have ended."""
+        if self._listener:
+            self._listener.close()
+        self.pool.prune(everything=True)
+        for connection in self.connections:
+            connection.cut(Failure("closed", why))
+        self.denials.flush()
+        # A paused sandbox comes back as another VM, perhaps before its latest denials have been stored.
+        if self.denials.destinations and not self.grant.task:
+            remembered = self.shared.denied_before
+            remembered[self.grant.sandbox] = self.denials.destinations
+            if len(remembered) > _REMEMBERED:
+                del remembered[next(iter(remembered))]
+        gone = asyncio.gather(*[connection.task for connection in self.connections], return_exceptions=True)
+        gone.add_done_callback(lambda _: self.denials.flush())
+        return gone
+
+    def _check_tripwire(self, by: GuestConnection | None) -> None:
+        most = self.grant.stop_after_denials
+        if most and len(self.denials.destinations) >= most:
+            self.tripped = True
+            self.denials.flush()
+            denied = "a destination was" if most == 1 else f"{most} distinct destinations were"
+            why = f'{denied} denied (stop_after_denials of "{self.grant.profile_name}")'
+            self.journal.trip(self.grant.sandbox, why)
+            self.review(spare=by)

@@ -1,0 +1,197 @@
+"""Forwards what was allowed: an HTTP request and its streamed reply, or the bytes of a tunnel."""
+
+import asyncio
+import re
+from collections.abc import Callable
+
+from appliance.gateway.credentials import Credential
+from appliance.gateway.events import Result
+from appliance.gateway.protocol import ranges, rewriting
+from appliance.gateway.protocol.bodies import Chunked, Sized, UntilClose, chunk, request_body, response_body
+from appliance.gateway.protocol.heads import Malformed, RequestHead, ResponseHead
+from appliance.gateway.protocol.inspection import wants_websocket
+from appliance.gateway.protocol.masking import Masker
+from appliance.gateway.protocol.replies import GUEST_CLOSED, Failure
+from appliance.gateway.protocol.reply_heads import ReplyReader
+from appliance.gateway.streams import Broken, Stream
+from appliance.gateway.upstreams import Upstream
+
+Interrupt = Callable[[Failure | Malformed], None]
+
+_REPEATABLE = frozenset({"GET", "HEAD", "OPTIONS", "PUT", "DELETE"})
+_EXPECT_BODIES = frozenset({"POST", "PUT", "PATCH"})
+_NO_REQUEST_LINE = re.compile(rb"[A-Za-z_-]*[!-,./0-9:-@\[-^`{-~]")  # No method starts so; JSON and forms do.
+_PAUSE = 0.1  # seconds of silence after which the gateway stops waiting for the bytes that usually follow at once
+_RANGE_HEADERS = frozenset(ranges.HEADERS)
+
+
+class Exchange:
+    def __init__(self, guest: Stream, host: bytes, head: RequestHead, target: bytes, result: Result) -> None:
+        """Takes as much of the body as came with the head. Raises Malformed."""
+        self._guest, self._host, self.head, self.target, self._result = guest, host, head, target, result
+        self.body = request_body(head)
+        self.reads_on = False  # The reply told the guest that its connection can take another request.
+        self._upload: asyncio.Future[None] | None = None
+        self._payload = b"" if self.body.done else self._take_payload(guest.take())
+        self.has_body = bool(self._payload) or not self.body.done or isinstance(self.body, Chunked)
+        self._hop = rewriting.UPGRADE if not self.has_body and wants_websocket(head) else b""
+
+    @property
+    def repeatable(self) -> bool:
+        """Whether the request can be sent again if a reused connection fails."""
+        return self.body.done and self.head.method in _REPEATABLE
+
+    async def check_body_start(self) -> None:
+        """A lax server leaves a body unread, and takes it for the next request. Such a connection is not reused."""
+        if self.head.method not in _EXPECT_BODIES:
+            self._hop = rewriting.CLOSE
+        elif not isinstance(self.body, Chunked):  # That starts with a size that the gateway writes.
+            if not self._payload and b"expect" not in self.head.values:
+                self._payload = self._take_payload(await self._guest.read_within(_PAUSE) or b"")
+            self._hop = b"" if _NO_REQUEST_LINE.match(self._payload) else rewriting.CLOSE
+
+    async def send(self, upstream: Upstream, credential: Credential, interrupt: Interrupt) -> ResponseHead | None:
+        """Returns the head of the final reply, or None if the request should be sent again on a new connection."""
+        redaction = self._redaction = credential.redaction
+        head, self._ranged, may_repeat = self.head, None, upstream.reused and self.repeatable
+        if redaction and not _RANGE_HEADERS.isdisjoint(head.values) and redaction.mask.needles:
+            head = RequestHead(head.raw)  # A second try must start from what the guest sent.
+            self._ranged = ranges.RangeRequest(head, redaction.mask)
+        written = rewriting.for_upstream(head, self.target, self._host, redaction, credential.header, self._hop)
+        try:
+            upstream.write(written + self._framed(self._payload) if self.has_body else written)
+            if not self.body.done:
+                self._upload = asyncio.ensure_future(self._send_rest(upstream, interrupt))
+            data = await upstream.read()
+        except Broken:
+            data = b""
+        if may_repeat and not data:
+            return None
+        while True:
+            reader = ReplyReader()
+            while not (parts := reader.feed(data)):
+                if not (data := await upstream.read()):
+                    raise Broken(upstream)
+            reply, data = parts
+            body = self._reply_body = response_body(reply, head.method)
+            if reply.status == 101 and (self._hop, reply.tokens(b"upgrade")) != (rewriting.UPGRADE, [b"websocket"]):
+                raise Failure("bad_reply", "it switched to a protocol that was not asked for")
+            if reply.status >= 200 or reply.status == 101:
+                upstream.unread(data)
+                return reply
+            if head.modern:
+                self._guest.write(rewriting.for_guest(reply, body, redaction, chunked=False, close=False))
+            await self._guest.drain()
+            await self._guest.scheduler.pause()
+
+    async def relay(self, upstream: Upstream, reply: ResponseHead, interrupt: Interrupt) -> bool:
+        """Streams the reply to the guest, and returns whether the upstream's connection can take another request."""
+        guest, result, redaction, body = self._guest, self._result, self._redaction, self._reply_body
+        if reply.status == 101:
+            guest.write(rewriting.for_guest(reply, body, redaction, chunked=False, close=False))
+            result.begin_reply(101)
+            await splice(guest, upstream, result, interrupt)
+            return False
+        masker, framing = Masker(redaction.mask) if redaction and redaction.mask.needles else None, body
+        if masker and rewriting.is_encoded(reply, body):
+            raise Failure("uncheckable_reply", "its reply is compressed, so it cannot be checked for the secret")
+        if self._ranged:
+            masker, framing = self._ranged.answer(reply, body)
+        # Without a length, only chunks let the client tell a whole body from a short one.
+        chunked = self.head.modern and not isinstance(framing, Sized)
+        again = self.reads_on = self.head.keeps_alive and self.body.done
+        pending, data = rewriting.for_guest(reply, framing, redaction, chunked, close=not again), upstream.take()
+        while True:
+            payload, data = body.feed(data)
+            result.count_received(len(payload))
+            if masker:
+                payload = masker.feed(payload, body.done)
+                if masker.found:
+                    result.note(masked=True)
+            if chunked:
+                payload = chunk(payload, body.done)
+            if pending or payload:
+                result.begin_reply(reply.status)
+                guest.write(pending + payload)
+                pending = payload = b""
+            if body.done:
+                break
+            await guest.drain()
+            if data:
+                await guest.scheduler.pause()
+            elif not (data := await self._read_reply(upstream, masker, chunked)):
+                if not isinstance(body, UntilClose):
+                    raise Broken(upstream)
+                body.end()
+        unread = self.has_body and reply.status >= 300  # Servers often refuse or redirect before they read a body.
+        return again and reply.keeps_alive and not (data or unread or self._hop or upstream.ended)
+
+    def close(self) -> None:
+        if self._upload:
+            self._upload.cancel()
+
+    def _take_payload(self, data: bytes) -> bytes:
+        payload, rest = self.body.feed(data)
+        self._guest.unread(rest)
+        return payload
+
+    def _framed(self, payload: bytes) -> bytes:
+        self._result.count_sent(len(payload))
+        return chunk(payload, self.body.done) if isinstance(self.body, Chunked) else payload
+
+    async def _send_rest(self, upstream: Upstream, interrupt: Interrupt) -> None:
+        """Runs beside the reply, because an upstream may answer before it has read everything."""
+        guest = self._guest
+        try:
+            while not self.body.done:
+                await upstream.drain()
+                if not (data := await guest.read()):
+                    raise Broken(guest)
+                payload, rest = self.body.feed(data)
+                guest.unread(rest)
+                upstream.write(self._framed(payload))
+                del data, payload  # An upstream that does not read can keep this waiting for long.
+                if rest and not self.body.done:
+                    await guest.scheduler.pause()
+        except Broken as broken:
+            if broken.stream is guest:
+                interrupt(Failure("guest_closed", "the guest did not finish its request"))
+        except Malformed as error:
+            interrupt(error)
+
+    async def _read_reply(self, upstream: Upstream, masker: Masker | None, chunked: bool) -> bytes:
+        if masker and masker.holding:
+            if (data := await upstream.read_within(_PAUSE)) is not None:
+                return data
+            if released := masker.release():
+                self._guest.write(chunk(released) if chunked else released)
+        return await upstream.read()
+
+
+async def splice(guest: Stream, upstream: Stream, result: Result, interrupt: Interrupt) -> None:
+    """Passes the bytes of a tunnel or a WebSocket both ways, unread, until both sides have finished."""
+
+    async def send() -> None:
+        try:
+            await _pump(guest, upstream, result.count_sent)
+        except Broken as broken:
+            if broken.stream is guest:
+                interrupt(GUEST_CLOSED)
+
+    sending = asyncio.ensure_future(send())
+    try:
+        await _pump(upstream, guest, result.count_received)
+        if not upstream.lost:
+            await sending
+    finally:
+        sending.cancel()
+
+
+async def _pump(source: Stream, sink: Stream, count: Callable[[int], None]) -> None:
+    while data := await source.read():
+        count(len(data))
+        sink.write(data)
+        del data  # A peer that does not read can keep this waiting for long.
+        await sink.drain()
+    await sink.flush()
+    sink.finish()
