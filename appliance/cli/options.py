@@ -15,6 +15,9 @@ Data = Annotated[Path | None, typer.Option(help="The data folder, if not that of
 Profile = Annotated[str | None, typer.Option(help="The egress profile.", metavar="NAME")]
 Secrets = Annotated[list[str] | None, typer.Option("--secret", help="A secret to use. Repeatable.", metavar="NAME")]
 Image = Annotated[str | None, typer.Option(help="The image.", metavar="NAME")]
+Snapshot = Annotated[
+    str | None, typer.Option(help="Start from this snapshot of yours, with its image and sizes.", metavar="NAME")
+]
 Env = Annotated[list[str] | None, typer.Option(help="A variable. Repeatable.", metavar="NAME=VALUE")]
 Labels = Annotated[list[str] | None, typer.Option("--label", help="A label. Repeatable.", metavar="NAME=VALUE")]
 Timeout = Annotated[int | None, typer.Option(help="The most seconds that it runs.", metavar="S")]

@@ -17,8 +17,6 @@ from appliance.sandboxes.states import State
 from appliance.store import generation
 from appliance.store.transactions import write_lock
 
-IDEMPOTENCY_KEY = idempotency.KEY
-
 
 @guarded
 def submit(caller: Caller, request: Mapping[str, Any], idempotency_key: str = "") -> Sandbox:

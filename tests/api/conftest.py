@@ -11,7 +11,7 @@ from appliance import uploads
 from appliance.audit import chain, export, tallies
 from appliance.audit.models import Denial, Event
 from appliance.layout import Layout
-from appliance.sandboxes import lifecycle, outputs, submission
+from appliance.sandboxes import lifecycle, outputs, snapshots, submission
 from appliance.sandboxes.models import Image, ImageJob, Sandbox, new_id
 from appliance.site.apply import apply
 from tests.accounts import Api
@@ -88,6 +88,7 @@ def world(layout, agent, other_agent, auditor, operator, admin):
         "image job": ImageJob.objects.create(name="earlier", state="failed").id,
         "event": chain.append([denial(actor=agent.name, task=ended.id)])[0],
     }
+    ids["snapshot"] = snapshots.create(agent, {"sandbox": ids["paused sandbox"], "name": "deps"}).id
     tallies.catch_up()
     callers = {"owner": agent, "other_agent": other_agent, "auditor": auditor, "operator": operator, "admin": admin}
     return World(callers, {**ids, "denial": Denial.objects.get().id})

@@ -43,7 +43,7 @@ def test_each_caller_gets_what_its_role_allows_in_the_documented_form(world, ope
 
 
 def test_lists_leave_out_what_belongs_to_others(world):
-    for key in ("GET tasks/", "GET sandboxes/", "GET events/", "GET tokens/", "GET uploads/"):
+    for key in ("GET tasks/", "GET sandboxes/", "GET events/", "GET tokens/", "GET uploads/", "GET snapshots/"):
         assert b"ci-bot" in world.send("owner", key).data
         assert b"ci-bot" in world.send("auditor", key).data
         assert b"ci-bot" not in world.send("other_agent", key).data

@@ -31,7 +31,7 @@ class Scene:
         settings = ("hosts", "trusted-cas", "mirrors", "retention", "siem", "sign-in", "file")
         return {
             "overview": "",
-            **{name: f"{name}/" for name in (*lists, "uploads", "settings", "account")},
+            **{name: f"{name}/" for name in (*lists, "uploads", "snapshots", "settings", "account")},
             **{f"settings-{name}": f"settings/{name}/" for name in settings},
             "task": task,
             "task-new": f"tasks/_new/?like={self.task}",

@@ -9,7 +9,8 @@ from appliance import uploads
 from appliance.access.permissions import PERMISSIONS
 from appliance.audit.models import Event
 from appliance.egress import inbox
-from appliance.sandboxes.models import Image
+from appliance.sandboxes import inheritance
+from appliance.sandboxes.models import Image, Snapshot
 from appliance.site import sections
 from tests.accounts import make_caller
 from tests.console.support import Console, events, request_by, words, work_of
@@ -26,6 +27,8 @@ NEEDS = {
     "sandboxes sandbox sandbox-destroy": f"sandboxes.create {WORK}",
     "sandbox-new sandbox-extend sandbox-fork sandbox-pause sandbox-resume sandbox-commands sandbox-stop "
     "sandbox-files sandbox-download sandbox-upload sandbox-folder sandbox-remove": "sandboxes.create",
+    "snapshots snapshot-remove": f"sandboxes.create {WORK}",
+    "snapshot-new": "sandboxes.create",
     "audit-export audit-verify": "audit.view",
     "denials": "audit.view profiles.manage",
     "denial-allow denial-mute denial-dismiss profile-new profile-edit profile-delete": "profiles.manage",
@@ -62,9 +65,12 @@ def addresses(agent, admin, system, base_image, monkeypatch):
     sections.save(system, "trusted_cas", {"corp": Authority("corp").pem})
     task, sandbox = work_of(agent, profile="coding"), work_of(agent, "sandbox")
     event = request_by(task, "paste.example", "denied")
+    saved = {"state": "ready", "sandbox": sandbox.id, "owner": agent.account, "owner_name": agent.name}
     about = {
         "task": task.id,
         "sandbox": sandbox.id,
+        "snapshot": Snapshot.objects.create(name="deps", **saved, **inheritance.of_memory(sandbox)).id,
+        "snapshot-new": sandbox.id,
         "event": event,
         "denial": inbox.groups(admin)[0].id,
         "profile": "coding",
@@ -143,7 +149,7 @@ def test_others_work_and_events_do_not_exist_for_a_plain_user(addresses):
     for name in ("task", "task-stdout", "task-cancel", "sandbox", "sandbox-files", "event", "token-revoke"):
         assert console.get(addresses[name]).status_code == 404, name
     assert console.get("tasks/_new/", like=addresses["task"].split("/")[1]).status_code == 404
-    for address in ("", "tasks/", "sandboxes/", "audit/"):
+    for address in ("", "tasks/", "sandboxes/", "snapshots/", "audit/"):
         assert not re.search("ci-bot|paste.example", words(console.get(address))), address
 
 

@@ -45,10 +45,21 @@ class Sandboxes(Steering):
     def get(self, request: Request) -> Response:
         return shared.listing(request, self.query(shared.LIST_QUERY), Kind.SANDBOX, self.show)
 
-    @describe("Create a sandbox", body=specs.SANDBOX, reply=SandboxSerializer(), status=201, query=shared.FULL_WAIT)
+    @describe(
+        "Create a sandbox",
+        body=specs.SANDBOX,
+        reply=SandboxSerializer(),
+        status=201,
+        query=shared.FULL_WAIT,
+        headers=shared.ONCE,
+    )
     def post(self, request: Request) -> Response:
-        """Answers once it runs, or after `wait` seconds with the state that it has then."""
-        [sandbox] = self.settle(request, lambda: [lifecycle.create(request.caller, self.body())])
+        """Answers once it runs, or after `wait` seconds with the state that it has then.
+
+        The same `Idempotency-Key` and body give the same sandbox again; another body gets a 409.
+        """
+        key = request.headers.get("Idempotency-Key", "")
+        [sandbox] = self.settle(request, lambda: [lifecycle.create(request.caller, self.body(), key)])
         return self.reply(sandbox, Location=f"{request.path}{sandbox.id}/")
 
 

@@ -24,7 +24,6 @@ ARTIFACT = schemas.record(
     {"path": STRING, "size": INTEGER, "executable": BOOLEAN, "link_target": STRING, "has_content": BOOLEAN},
     ["path", "size"],
 )
-ONCE = {"Idempotency-Key": submission.IDEMPOTENCY_KEY}
 OFFSET = schemas.integer(0, default=0, description="The byte to start at.")
 STREAM_SECONDS = 3600
 KEEPALIVE_SECONDS = 5
@@ -44,7 +43,7 @@ class Tasks(View):
     def get(self, request: Request) -> Response:
         return shared.listing(request, self.query(shared.LIST_QUERY), Kind.TASK, self.show)
 
-    @describe("Submit a task", body=specs.TASK, reply=TaskSerializer(), status=201, headers=ONCE)
+    @describe("Submit a task", body=specs.TASK, reply=TaskSerializer(), status=201, headers=shared.ONCE)
     def post(self, request: Request) -> Response:
         """The same `Idempotency-Key` and body give the same task again; another body gets a 409."""
         task = submission.submit(request.caller, self.body(), request.headers.get("Idempotency-Key", ""))

@@ -7,7 +7,7 @@ from typing import Any
 from rest_framework.serializers import CharField, SerializerMethodField
 
 from appliance import schemas
-from appliance.sandboxes import queries, workspace
+from appliance.sandboxes import idempotency, queries, workspace
 from appliance.sandboxes.models import Sandbox
 from appliance.sandboxes.states import PHASES, State
 from webui.api.base import PAGE_QUERY, Request, Response, page, slot
@@ -17,6 +17,7 @@ WAIT = {"type": "number", "minimum": 0, "maximum": queries.LONGEST_WAIT, "descri
 FULL_WAIT = {"wait": {**WAIT, "default": queries.LONGEST_WAIT}}
 LIST_QUERY = {**PAGE_QUERY, "state": {"enum": State.values}, "owner": schemas.NAME, "profile": schemas.NAME}
 LIST_QUERY |= {"q": queries.TEXT, "label": queries.LABELS}
+ONCE = {idempotency.HEADER: idempotency.KEY}
 WHY = schemas.record({"why": {"type": "string", "maxLength": 1000}})
 
 
@@ -27,6 +28,7 @@ class WorkSerializer(ModelReply):
     end_reason = TextOrNull(help_text="The reason that they gave.")
     secrets = Texts()
     labels = Plain({"type": "object"})
+    snapshot = TextOrNull(source="from_snapshot", help_text="The id of the snapshot that it started from.")
     runtime = TextOrNull()
     started_from = TextOrNull(source="start_kind", help_text="pool, restore or boot")
     timings = Plain(schemas.record(dict.fromkeys(PHASES.values(), schemas.nullable({"type": "number"}))))

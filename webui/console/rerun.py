@@ -22,6 +22,7 @@ def initial(caller: Caller, task: Sandbox) -> dict[str, Any]:
         **{name: getattr(task, name) for name in same},
         "command": task.command[-1] if in_shell else shlex.join(task.command),
         "no_shell": not in_shell,
+        "snapshot": task.from_snapshot if queries.own_snapshot(caller, task.from_snapshot) else "",
         "artifacts": task.artifact_globs,
         "env": task.env if queries.owns(caller, task) else {},
     }
@@ -35,6 +36,8 @@ def differences(caller: Caller, task: Sandbox) -> Iterator[str]:
         yield f"Its input files are not carried over. Add them again: {_some(files)}."
     elif task.input_count:
         yield "Its input files are not carried over. Add them again."
+    if task.from_snapshot and not queries.own_snapshot(caller, task.from_snapshot):
+        yield f"It started from the snapshot {task.from_snapshot_name}, which is gone or is not yours."
     if task.stdin:
         yield "It was sent a standard input, which the console cannot send."
     for kind, names in (("profile", [task.profile]), ("image", [task.image]), ("secret", task.secrets)):

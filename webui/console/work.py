@@ -9,7 +9,7 @@ from django.urls import reverse
 from django.utils import timezone
 
 from appliance.access import bounds, references
-from appliance.sandboxes import host, lifecycle, queries
+from appliance.sandboxes import host, inheritance, lifecycle, queries, snapshots
 from appliance.sandboxes.models import BULKY, Kind, Sandbox
 from appliance.sandboxes.states import State
 from webui.console import flows, forms, navigation, paging
@@ -85,9 +85,16 @@ class WorkForm(forms.Form):
         for name in SIZES:
             self.fields[name].widget.attrs["placeholder"] = in_force.defaults[name]
             self.fields[name].help_text = f"At most {in_force.limits[name]:,}"
+        source = request.GET.get("snapshot") or initial.get("snapshot")
+        self.snapshot = snapshots.get(request.caller, source) if source else None
+        if self.snapshot:
+            for name in inheritance.MACHINE:
+                del self.fields[name]
 
     def request(self) -> dict[str, Any]:
-        return {**self.given("profile", "image", "env", "labels", *SIZES), "secrets": self.cleaned_data["secrets"]}
+        asked = self.given(*(name for name in ("profile", "image", "env", "labels", *SIZES) if name in self.fields))
+        source = {"snapshot": self.snapshot.id} if self.snapshot else {}
+        return {**asked, **source, "secrets": self.cleaned_data["secrets"]}
 
 
 def is_changing(one: Sandbox) -> bool:

@@ -25,6 +25,7 @@ def run(
     profile: options.Profile = None,
     secrets: options.Secrets = None,
     image: options.Image = None,
+    snapshot: options.Snapshot = None,
     env: options.Env = None,
     copy: Annotated[
         list[Path] | None, typer.Option(help="A file or folder to copy into the working directory. Repeatable.")
@@ -52,6 +53,7 @@ def run(
             profile=profile,
             secrets=secrets,
             image=image,
+            snapshot=snapshot,
             env=options.pairs(env, "--env"),
             labels=options.pairs(labels, "--label"),
             artifacts=artifact,

@@ -40,6 +40,7 @@ def create(
     profile: options.Profile = None,
     secrets: options.Secrets = None,
     image: options.Image = None,
+    snapshot: options.Snapshot = None,
     env: options.Env = None,
     timeout: options.Timeout = None,
     vcpus: options.Vcpus = None,
@@ -63,9 +64,8 @@ def create(
     sizes = {"timeout": timeout, "vcpus": vcpus, "memory_mib": memory_mib, "disk_mib": disk_mib}
     named = {"env": options.pairs(env, "--env"), "labels": options.pairs(labels, "--label")}
     network = options.given(allow=allow, deny=deny, deny_all=deny_all or None) or None
-    request = options.given(
-        profile=profile, secrets=secrets, image=image, on_timeout=on_timeout, network=network, **sizes, **named
-    )
+    names = {"profile": profile, "secrets": secrets, "image": image, "snapshot": snapshot}
+    request = options.given(on_timeout=on_timeout, network=network, **names, **sizes, **named)
     print(await_running(client, client.post(route, request)))
 
 
@@ -242,13 +242,14 @@ def shell(
     profile: options.Profile = None,
     secrets: options.Secrets = None,
     image: options.Image = None,
+    snapshot: options.Snapshot = None,
     timeout: options.Timeout = None,
     root: options.Root = False,
 ) -> None:
     """Open an interactive shell in a sandbox."""
     from appliance.cli.terminal import attach
 
-    request = options.given(profile=profile, secrets=secrets, image=image, timeout=timeout)
+    request = options.given(profile=profile, secrets=secrets, image=image, snapshot=snapshot, timeout=timeout)
     if id and request:
         raise typer.BadParameter("a running sandbox keeps the profile, secrets, image and timeout that it has")
     for number in (signal.SIGTERM, signal.SIGHUP):

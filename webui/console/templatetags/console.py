@@ -16,10 +16,10 @@ from webui.console import differences, icons, wording
 register = template.Library()
 
 _TONES = {
-    "good": ("succeeded", "allowed", "active"),
-    "busy": ("running", "starting", "pausing"),
+    "good": ("succeeded", "allowed", "active", "ready"),
+    "busy": ("running", "starting", "pausing", "saving"),
     "warn": ("timed_out", "warning", "unsigned", "expired", "paused"),
-    "bad": ("failed", "error", "stopped", "denied", "alert", "suspended", "refused", "broken"),
+    "bad": ("failed", "error", "stopped", "denied", "alert", "suspended", "refused", "broken", "lost"),
 }
 _TONE = {word: tone for tone, words in _TONES.items() for word in words}
 
