@@ -10,7 +10,7 @@ from django.utils.http import content_disposition_header
 from appliance.access.callers import Caller
 from appliance.errors import Unauthenticated
 from appliance.logs import printable
-from webui.api.streams import stream
+from webui.streams import stream
 
 BYTES = "application/octet-stream"
 PIECE = 1 << 20

@@ -11,7 +11,8 @@ from appliance import hangups
 from appliance.access import concurrency
 from appliance.environment import host_settings
 from appliance.store import notifications
-from webui.api import streams, unparsed
+from webui import streams
+from webui.api import unparsed
 
 _CONTAINMENT = re.compile(r"/(lockdown|suspend|revoke)/$")
 

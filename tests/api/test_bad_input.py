@@ -10,7 +10,8 @@ from django.db import connection
 from appliance.egress import profiles
 from appliance.errors import TooMany
 from tests.api.routes import CALLERS, NO_VM, ROUTES
-from webui.api import problems, streams
+from webui import streams
+from webui.api import problems
 
 BODIES = {
     b'{"description": ': "not JSON",

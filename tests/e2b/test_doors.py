@@ -12,7 +12,7 @@ from appliance.access.models import Account, Token
 from appliance.machines.guest import Guest
 from appliance.sandboxes import host, lifecycle
 from appliance.sandboxes.models import Image, Sandbox
-from webui.api import streams
+from webui import streams
 from webui.e2b import access, filesystem, processes, rpc
 
 PROCESS = {"process": {"pid": 1}}

@@ -14,7 +14,7 @@ from appliance.schemas import Schema, check_storable, validate
 from webui.api import reading
 from webui.api.openapi import Route, describe
 from webui.api.pages import PAGE_QUERY, Pagination, cut_page, only_page, page, page_of
-from webui.api.streams import slot, stream
+from webui.streams import slot, stream
 
 __all__ = [
     "PAGE_QUERY",

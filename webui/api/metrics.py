@@ -19,7 +19,7 @@ from appliance.egress import grants
 from appliance.sandboxes.models import Sandbox
 from appliance.sandboxes.states import State
 from appliance.store import transactions
-from webui.api import streams
+from webui import streams
 from webui.api.base import Request, View, describe
 
 _TEXT_FORMAT = "text/plain; version=0.0.4; charset=utf-8"

@@ -13,7 +13,8 @@ from django.http import HttpRequest, HttpResponse, HttpResponseBase, JsonRespons
 from appliance import schemas
 from appliance.errors import Invalid, TooLarge
 from appliance.sandboxes.workspace import Workspace
-from webui.api import reading, streams
+from webui import streams
+from webui.api import reading
 from webui.api.problems import as_problem
 from webui.e2b import access, doors, errors
 from webui.e2b.errors import Unsupported

@@ -23,9 +23,9 @@ from appliance.sandboxes.states import UNFINISHED, State
 from appliance.schemas import STRING, integer, record
 from webui.api import reading
 from webui.api.pages import PAGE_BYTES
-from webui.api.streams import slot
 from webui.e2b import access, options
 from webui.e2b.errors import Unsupported
+from webui.streams import slot
 
 ENVD_VERSION = "0.6.4"  # The SDKs switch their features on by this.
 PATIENCE = 55  # The SDKs give up on a request after 60 s.

@@ -9,8 +9,8 @@ from appliance.errors import Invalid, NotFound, Problem
 from appliance.machines.guest import DiskFull
 from appliance.sandboxes import specs
 from appliance.sandboxes.workspace import Workspace
-from webui import downloads
-from webui.api import reading, streams
+from webui import downloads, streams
+from webui.api import reading
 from webui.e2b import access, bodies
 from webui.e2b.errors import Unsupported
 

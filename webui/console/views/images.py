@@ -14,10 +14,10 @@ from appliance.catalog import images
 from appliance.sandboxes.models import Sandbox
 from appliance.sandboxes.states import UNFINISHED
 from webui.api import reading
-from webui.api.streams import slot
 from webui.console import flows, paging, wording
 from webui.console.navigation import NEEDS
 from webui.console.pages import FORM, WRITE, Request, done, page, show
+from webui.streams import slot
 
 _NEWS = timedelta(hours=1)  # After that, a failure shows only in the list.
 

@@ -20,10 +20,10 @@ from appliance.sandboxes import lifecycle, specs, workspace
 from appliance.sandboxes.states import State
 from appliance.sandboxes.workspace import Workspace
 from webui import downloads
-from webui.api.streams import slot
 from webui.console import flows, forms, paging, wording
 from webui.console.pages import FORM, WRITE, Request, page, show
 from webui.console.views.sandboxes import standing
+from webui.streams import slot
 
 SHOWN_BYTES = 256 << 10
 SHOWN_COMMANDS = 20
