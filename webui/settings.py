@@ -31,7 +31,7 @@ INSTALLED_APPS = [
     "webui.console",
 ]
 MIDDLEWARE = [
-    "webui.console.middleware.doors",  # All that follows is for browsers only.
+    "webui.console.middleware.by_interface",  # All that follows is for browsers only.
     "whitenoise.middleware.WhiteNoiseMiddleware",  # Before the redirect to HTTPS: the API's reference needs its assets.
     "django.middleware.security.SecurityMiddleware",
     "webui.console.middleware.page_terms",

@@ -1,4 +1,4 @@
-"""Turns a token into a caller, whichever door it came by, and holds each token to its rate."""
+"""Turns a token into a caller, whichever interface it came by, and holds each token to its rate."""
 
 import hashlib
 import math
@@ -72,7 +72,7 @@ def find(text: str) -> Token | None:
 
 
 def admit(token: Token | None, source: str = "") -> Caller:
-    """The rest of `authenticate`, for a door that has proof of the token other than its text."""
+    """The rest of `authenticate`, for an interface that has proof of the token other than its text."""
     caller, token = identify(token, source)
     throttle(caller)
     accept(caller, token)

@@ -14,11 +14,11 @@ def boot_seconds() -> float:
 
 def build_template(launcher: Launcher, vm_id: str, shape: Shape) -> None:
     """Runs in the worker, because it talks to a guest and the launcher never does. The VM sees no task's data."""
-    patience = 2 * boot_seconds()  # It often boots beside the task that asked for it.
+    timeout = 2 * boot_seconds()  # It often boots beside the task that asked for it.
     try:
-        launcher.start(vm_id, shape, time.time() + 2 * patience, cold=True)
+        launcher.start(vm_id, shape, time.time() + 2 * timeout, cold=True)
         guest = Guest(lambda: launcher.agent(vm_id))
-        guest.wait_ready(patience)
+        guest.wait_ready(timeout)
         guest.warm_up()
         launcher.save_template(vm_id)
     finally:

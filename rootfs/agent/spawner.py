@@ -19,11 +19,11 @@ class Child:
 
     def __init__(self, requests: socket.socket, cgroups: Cgroups) -> None:
         self._cgroups = cgroups
-        self._cgroup, door = cgroups.create()
+        self._cgroup, procs = cgroups.create()
         self._reports, their_reports = socket.socketpair(type=socket.SOCK_SEQPACKET)
         self._orders, their_orders = socket.socketpair()
-        with their_reports, their_orders, open(door, "wb", buffering=0):
-            socket.send_fds(requests, [b"."], [their_reports.fileno(), their_orders.fileno(), door])
+        with their_reports, their_orders, open(procs, "wb", buffering=0):
+            socket.send_fds(requests, [b"."], [their_reports.fileno(), their_orders.fileno(), procs])
         if not (report := self._reports.recv(NUMBER.size)):
             self.close()
             raise BlockingIOError("the sandbox has no memory left for another process")

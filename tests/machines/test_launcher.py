@@ -1,4 +1,4 @@
-"""The launcher's door: who may call, what it takes, and how it fails. No guest has to boot."""
+"""The launcher's socket: who may call, what it takes, and how it fails. No guest has to boot."""
 
 import hashlib
 import json

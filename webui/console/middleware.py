@@ -1,4 +1,4 @@
-"""Sorts requests by door, and sets the terms on which a browser gets pages."""
+"""Sorts requests by interface, and sets the terms on which a browser gets pages."""
 
 import re
 from collections.abc import Callable
@@ -27,7 +27,7 @@ _SDK_HOST = re.compile(r"(?:api|(?:49983|49999)-[a-z0-9]+)\.[a-z0-9.-]{1,253}(?:
 _FORMS = ("multipart/form-data", "application/x-www-form-urlencoded")
 
 
-def doors(pages: Handler) -> Handler:
+def by_interface(pages: Handler) -> Handler:
     """Comes first. The API, the E2B routes and the probes go by tokens, and so pass no other middleware."""
 
     def route(request: HttpRequest) -> HttpResponseBase:

@@ -16,7 +16,7 @@ from appliance.sandboxes.workspace import Workspace
 from webui import streams
 from webui.api import reading
 from webui.api.problems import as_problem
-from webui.e2b import access, doors, errors
+from webui.e2b import access, errors, views
 from webui.e2b.errors import Unsupported
 
 Message = dict[str, Any]
@@ -35,14 +35,14 @@ class Call:
     timeout: float | None
 
 
-def unary(schema: schemas.Schema, handler: Callable[[Call, Message], Message]) -> doors.View:
+def unary(schema: schemas.Schema, handler: Callable[[Call, Message], Message]) -> views.View:
     def view(request: HttpRequest) -> HttpResponseBase:
         try:
             call = _begin(request, "application/json")
             message = reading.json_body(request, MOST_MESSAGE)
             schemas.validate(message, schema)
             # Even a short call takes a place: a frozen guest would otherwise take every thread.
-            with streams.slot(call.space.caller), doors.working(call.space):
+            with streams.slot(call.space.caller), views.working(call.space):
                 return JsonResponse(handler(call, message))
         except Exception as error:
             return errors.respond(error, rpc=True)
@@ -50,13 +50,13 @@ def unary(schema: schemas.Schema, handler: Callable[[Call, Message], Message]) -
     return view
 
 
-def unary_in_pieces(handler: Callable[[Call, Iterator[bytes]], Message]) -> doors.View:
+def unary_in_pieces(handler: Callable[[Call, Iterator[bytes]], Message]) -> views.View:
     """For a message that may be too large to hold. The handler gets its JSON as it arrives."""
 
     def view(request: HttpRequest) -> HttpResponseBase:
         try:
             call = _begin(request, "application/json")
-            with streams.slot(call.space.caller), doors.working(call.space):
+            with streams.slot(call.space.caller), views.working(call.space):
                 return JsonResponse(handler(call, reading.chunks(request, _MOST_STREAMED)))
         except Exception as error:
             return errors.respond(error, rpc=True)
@@ -64,12 +64,12 @@ def unary_in_pieces(handler: Callable[[Call, Iterator[bytes]], Message]) -> door
     return view
 
 
-def server_stream(schema: schemas.Schema, handler: Callable[[Call, Message], Iterator[Message]]) -> doors.View:
+def server_stream(schema: schemas.Schema, handler: Callable[[Call, Message], Iterator[Message]]) -> views.View:
     """The handler is a generator, so it does nothing unless the stream has been given a place."""
 
     def frames(call: Call, message: Message) -> Iterator[bytes]:
         try:
-            with doors.working(call.space), closing(handler(call, message)) as replies:  # type: ignore[type-var]
+            with views.working(call.space), closing(handler(call, message)) as replies:  # type: ignore[type-var]
                 for reply in replies:
                     yield _frame(reply)
         except Exception as error:
@@ -90,11 +90,11 @@ def server_stream(schema: schemas.Schema, handler: Callable[[Call, Message], Ite
     return view
 
 
-def client_stream(schema: schemas.Schema, handler: Callable[[Call, Iterator[Message]], Message]) -> doors.View:
+def client_stream(schema: schemas.Schema, handler: Callable[[Call, Iterator[Message]], Message]) -> views.View:
     def view(request: HttpRequest) -> HttpResponseBase:
         try:
             call = _begin(request, STREAM_TYPE)
-            with streams.slot(call.space.caller), doors.working(call.space):
+            with streams.slot(call.space.caller), views.working(call.space):
                 reply = handler(call, _messages(_as_it_comes(request), schema))
             return HttpResponse(_frame(reply) + _frame({}, _LAST), content_type=STREAM_TYPE)
         except Exception as error:
@@ -104,7 +104,7 @@ def client_stream(schema: schemas.Schema, handler: Callable[[Call, Iterator[Mess
 
 
 def _begin(request: HttpRequest, content_type: str) -> Call:
-    space = doors.enter(request)
+    space = views.enter(request)
     if request.method != "POST" or request.content_type != content_type:
         raise Unsupported("this form of the call", f"it takes a POST of {content_type}")
     timeout = request.headers.get("Connect-Timeout-Ms", "0")

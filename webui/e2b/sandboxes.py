@@ -28,7 +28,7 @@ from webui.e2b.errors import Unsupported
 from webui.streams import slot
 
 ENVD_VERSION = "0.6.4"  # The SDKs switch their features on by this.
-PATIENCE = 55  # The SDKs give up on a request after 60 s.
+WAIT_SECONDS = 55  # The SDKs give up on a request after 60 s.
 _TOO_LATE = "its caller could wait no longer"
 
 _LIST = {
@@ -111,7 +111,7 @@ def _ending_on_error(caller: Caller, ids: list[str]) -> Iterator[None]:
         raise
 
 
-def _started(caller: Caller, id: str, seconds: float = PATIENCE) -> Sandbox:
+def _started(caller: Caller, id: str, seconds: float = WAIT_SECONDS) -> Sandbox:
     """A new sandbox, once it runs. One that is late is destroyed: its caller would never learn its id."""
     with _ending_on_error(caller, [id]):
         sandbox = lifecycle.settled(caller, id, seconds)
@@ -177,10 +177,10 @@ def connect(request: HttpRequest, caller: Caller, id: str) -> HttpResponseBase:
     resuming = sandbox.state != State.RUNNING
     if resuming:
         with slot(caller):
-            if lifecycle.settled(caller, id, PATIENCE).state == State.PAUSED:
+            if lifecycle.settled(caller, id, WAIT_SECONDS).state == State.PAUSED:
                 with suppress(Conflict):  # Another call was quicker.
                     lifecycle.resume(caller, id, timeout)
-            sandbox = lifecycle.settled(caller, id, PATIENCE)
+            sandbox = lifecycle.settled(caller, id, WAIT_SECONDS)
         if sandbox.state != State.RUNNING:
             raise Unavailable(f"sandbox {id} is {sandbox.state}: {sandbox.error or 'the host is busy; try again'}")
     elif timeout and sandbox.deadline and timezone.now() + timedelta(seconds=timeout) > sandbox.deadline:
@@ -198,7 +198,7 @@ def pause(request: HttpRequest, caller: Caller, id: str) -> HttpResponseBase:
     options.accepted(_body(request, caller), record({}))
     with slot(caller):
         lifecycle.pause(caller, _alive(caller, id).id)
-        sandbox = lifecycle.settled(caller, id, PATIENCE)
+        sandbox = lifecycle.settled(caller, id, WAIT_SECONDS)
     if _state(sandbox) != "paused":  # Not a 409, which the SDKs read as "it was paused already".
         raise Problem(f"sandbox {id} is {sandbox.state}: {sandbox.error}")
     return HttpResponse(status=204)
@@ -207,7 +207,7 @@ def pause(request: HttpRequest, caller: Caller, id: str) -> HttpResponseBase:
 def fork(request: HttpRequest, caller: Caller, id: str) -> HttpResponseBase:
     schema = record({"timeout": specs.TIMEOUT, "count": lifecycle.FORK_COUNT})
     asked = options.accepted(_body(request, caller), schema)
-    deadline = time.monotonic() + PATIENCE
+    deadline = time.monotonic() + WAIT_SECONDS
     results: list[dict[str, Any]] = []
     with slot(caller):
         ids = [copy.id for copy in lifecycle.fork(caller, _alive(caller, id).id, **asked)]
@@ -225,7 +225,7 @@ def kill(request: HttpRequest, caller: Caller, id: str) -> HttpResponseBase:
     lifecycle.end(caller, Kind.SANDBOX, _alive(caller, id).id)
     # Waiting lets the next create have this one's place. A caller at its limit of streams must still be able to kill.
     with suppress(TooMany), slot(caller):
-        queries.wait_until(caller, Kind.SANDBOX, id, lambda _: False, PATIENCE)
+        queries.wait_until(caller, Kind.SANDBOX, id, lambda _: False, WAIT_SECONDS)
     return HttpResponse(status=204)
 
 

@@ -3,8 +3,8 @@
 from django.urls import include, path, re_path
 
 from webui.e2b import errors, filesystem, processes, sandboxes, transfers
-from webui.e2b.doors import View, control, inside, unsupported
 from webui.e2b.errors import Unsupported
+from webui.e2b.views import View, control, inside, unsupported
 
 
 def _no_such_call(what: str, rpc: bool = True) -> View:

@@ -1,4 +1,4 @@
-"""Scheduler what a guest sent into the request that policy decides on."""
+"""Turns what a guest sent into the request that policy decides on."""
 
 import re
 from typing import NamedTuple
