@@ -177,6 +177,9 @@ class HostSettings:
     GATEWAY_STALE_SECONDS = Variable(positive(number), 15, "If that look hangs for so long, everything is denied.")
     GATEWAY_DENIAL_BURST = Variable(positive(integer), 100, "How many of a sandbox's denials get an event each.")
     GATEWAY_DENIALS_PER_SECOND = Variable(positive(number), 5, "The rate at which that number is restored.")
+    GATEWAY_BODY_MIB = Variable(
+        positive(integer), 32, "The largest request body that is read whole, to sign it. A sandbox may hold twice that."
+    )
 
 
 host_settings = HostSettings()

@@ -15,7 +15,7 @@ from appliance.gateway.resolver import own_networks
 
 
 def site() -> policy.Site:
-    return policy.Site(bool(grants.lockdown()), grants.hosts(), grants.own_ports(), own_networks())
+    return policy.Site(bool(grants.lockdown()), grants.hosts(), grants.own_ports(), own_networks(), grants.proxy())
 
 
 @guarded
@@ -49,16 +49,26 @@ def explain(
     bindings = [secret.binding for secret in held.values()]
 
     request = policy.request_from_url(url, method)
-    decision = policy.decide(effective.compiled, request, site(), bindings)
+    decision = policy.decide(effective.compiled, request, here := site(), bindings)
     notes = list(policy.url_notes(url, method))
-    if decision.allowed and not decision.addresses:
+    way = decision.via or ("proxy" if here.proxy else "direct")
+    if decision.needs_lookup:
         notes.append("the name was not resolved; the gateway also checks the address that it resolves to")
+        if here.proxy and here.proxy.direct.networks and not decision.via:
+            notes.append("it is dialled directly if that address is in the proxy's `direct`")
+    elif decision.via == "proxy" and not decision.addresses:
+        notes.append("the proxy resolves the name, so the gateway cannot check its address")
     if decision.allowed and request.scheme == "tcp":
         notes.append("a tunnel is uninspected")
-    if decision.secret and not held[decision.secret].has_value:
-        notes.append(f'secret "{decision.secret}" has no value yet')
-    if decision.secret and secrets is None and decision.secret not in effective.mirror_secrets:
-        notes.append(f'secret "{decision.secret}" is sent only for work that names it')
+    carried = [held[name] for name in (decision.secret, decision.certificate) if name]
+    for secret in carried:
+        if not secret.has_value:
+            notes.append(f'secret "{secret.name}" has no value yet')
+        if secrets is None and secret.name not in effective.mirror_secrets:
+            notes.append(f'secret "{secret.name}" is sent only for work that names it')
+    credential = [secret.binding.auth.description for secret in carried]
+    if any(secret.session for secret in carried):
+        credential.append("the cookies that the host has set for this sandbox")
     return {
         "profile": profile,
         "verdict": decision.verdict,
@@ -66,6 +76,9 @@ def explain(
         "why": decision.why,
         "rule": decision.rule,
         "secret": decision.secret,
+        "certificate": decision.certificate,
+        "credential": ", and ".join(credential),
+        "via": way if decision.allowed else "",
         "muted": decision.muted,
         **{field: getattr(request, field) for field in ("method", "scheme", "host", "port", "path")},
         "notes": notes,

@@ -17,6 +17,7 @@ from appliance.egress.models import BUILT_IN_PROFILES, Profile, Secret
 from appliance.environment import host_settings
 from appliance.errors import Fault, Invalid
 from appliance.policy.profiles import unite
+from appliance.policy.proxy import Proxy, parse_proxy
 from appliance.store.models import Setting
 
 LISTS = ("allow", "deny", "mute", "networks")
@@ -149,6 +150,14 @@ def lockdown() -> dict[str, Any]:
 
 def hosts() -> dict[str, str]:
     return Setting.read("hosts", {})
+
+
+def proxy_section() -> dict[str, Any]:
+    return Setting.read("proxy", {})
+
+
+def proxy() -> Proxy | None:
+    return parse_proxy(proxy_section())
 
 
 def trusted_cas() -> list[str]:

@@ -3,26 +3,30 @@
 import asyncio
 import socket
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Awaitable, Callable, Sequence
 from dataclasses import dataclass, field
 from typing import Any, Protocol
 
+from appliance.gateway.auth.base import Answer
 from appliance.gateway.certificates import Issuer
 from appliance.gateway.contract import Grant
 from appliance.gateway.credentials import Credentials
 from appliance.gateway.denials import Denials
 from appliance.gateway.events import Events
-from appliance.gateway.fairness import Scheduler, TokenBucket
+from appliance.gateway.fairness import BodyQuota, Scheduler, TokenBucket
 from appliance.gateway.journal import Journal
 from appliance.gateway.limits import Limits
 from appliance.gateway.listener import Listener
 from appliance.gateway.protocol.replies import Failure
 from appliance.gateway.resolver import Lookup, Resolver
+from appliance.gateway.site_proxy import SiteProxy
 from appliance.gateway.streams import Stream
 from appliance.gateway.upstreams import Dial, Pool
 from appliance.gateway.watchers import Policy
 from appliance.policy import Decision, Reason, Request, decide
+from appliance.policy.addresses import Kind, classify
 from appliance.policy.decisions import refusal
+from appliance.policy.hosts import is_address
 
 ISSUING = 64, 20  # A certificate costs far more than a request: a sandbox gets so many at once, and so many a second.
 _LONG_PATH = 512  # Reading a longer one in every way can take milliseconds.
@@ -50,9 +54,12 @@ class SharedContext:
     issuer: Issuer
     lookup: Lookup
     dial: Dial
+    fetch_token: Callable[..., Awaitable[Answer]]  # `own_requests.fetch_token`, which runs a flow from within a flow
+    no_credentials: Credentials
     policy: Policy = field(default_factory=Policy)
     readable: bool = False  # the policy in hand is current
     denied_before: dict[str, set[tuple[str, int]]] = field(default_factory=dict)  # by sandbox
+    own_requests: set["SandboxContext"] = field(default_factory=set)  # those under way
 
     def enforce(self, policy: Policy | None) -> None:
         """Without a policy, everything is denied."""
@@ -65,10 +72,12 @@ class SandboxContext:
         self.update(grant, credentials)
         self.connections: set[GuestConnection] = set()
         self.scheduler = Scheduler()
+        self.bodies = BodyQuota(2 * self.limits.body_mib << 20)
         self.issuing = TokenBucket(*ISSUING)
         self.resolver = Resolver(shared.lookup, self.limits)
         self.pool = Pool(shared.dial, self.scheduler, self.limits)
-        self.denials = Denials(self.journal, self.limits, shared.denied_before.pop(grant.sandbox, set()) | grant.denied)
+        denied = set() if grant.purpose else shared.denied_before.pop(grant.sandbox, set()) | grant.denied
+        self.denials = Denials(self.journal, self.limits, denied)
         self.tripped = False
         self._listener: Listener | None = None
         self._check_tripwire(None)  # The gateway may have stopped between the last denial and the sandbox's end.
@@ -97,6 +106,22 @@ class SandboxContext:
         if decision.allowed and self.tripped:
             return _TRIPPED
         return UNWRITABLE if decision.allowed and self.journal.broken else decision
+
+    async def locate(self, proxy: SiteProxy) -> Sequence[str]:
+        """Returns the addresses at which the site's proxy may be dialled. Raises Failure."""
+        site, host = self.shared.policy.site, proxy.place.host
+        try:
+            found = (
+                [site.hosts.get(host, host)]
+                if host in site.hosts or is_address(host)
+                else await self.resolver.resolve(host)
+            )
+        except Failure as failure:
+            raise proxy.unusable(failure.why) from None
+        barred = (Kind.NEVER, Kind.OWN) if proxy.place.port in site.own_ports else (Kind.NEVER,)
+        if not (addresses := [address for address in found if classify(address, site.own_networks) not in barred]):
+            raise proxy.unusable("its address is link-local or multicast, or its port is the appliance's own")
+        return addresses
 
     def record_denial(
         self, request: Request, decision: Decision, told: GuestConnection | None = None, counts: bool = True

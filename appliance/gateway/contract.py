@@ -37,6 +37,8 @@ class Grant:
     secrets: Sequence[Secret] = ()
     stop_after_denials: int | None = None  # the sandbox is stopped at this many distinct denied destinations
     denied: frozenset[tuple[str, int]] = field(default=frozenset(), compare=False)  # those before this VM was granted
+    purpose: str = ""  # "token" or "test" for a request of the gateway's own
+    token_for: str = ""  # the secret for which that request asks for a token
 
 
 @dataclass(frozen=True)
@@ -47,6 +49,8 @@ class Snapshot:
     trusted_cas: Sequence[str] = ()  # PEM texts
     own_ports: Collection[int] = ()
     grants: Sequence[Grant] = ()
+    proxy: Mapping[str, Any] = field(default_factory=dict)  # the section of that name
+    proxy_login: Secret | None = None
 
 
 class Source(Protocol):

@@ -31,6 +31,11 @@ class Result:
     def note(self, **notes: Any) -> None:
         self._notes |= notes
 
+    @property
+    def failure(self) -> tuple[str, str]:
+        """The code and the cause of what went wrong, or two empty strings."""
+        return self._notes.get("error", ""), self._notes.get("why", "")
+
     def detail(self, seconds: float) -> dict[str, Any]:
         detail = {"status": self.status, **self._notes} if self.status else self._notes
         detail["bytes_sent"], detail["bytes_received"] = self._sent, self._received
@@ -43,17 +48,23 @@ class Events:
         self._who = {"actor": grant.owner, "sandbox": grant.sandbox, "task": grant.task or ""}
         token = "" if grant.token_id is None else str(grant.token_id)
         self._request = {"kind": "egress.request", **self._who, "token": token, "profile": grant.profile_name}
+        self._own = {"purpose": grant.purpose} if grant.purpose else {}
+        self._token_for = [grant.token_for] if grant.token_for else []
 
-    def allowed(self, request: Request, decision: Decision, secret: str = "", removed: Sequence[str] = ()) -> Event:
+    def allowed(
+        self, request: Request, decision: Decision, secrets: Sequence[str] = (), removed: Sequence[str] = ()
+    ) -> Event:
         """`removed` names the headers in which the guest sent credentials of its own."""
         event = self._describe(request, "allowed", decision)
-        if secret:
-            event["secrets"] = [secret]
+        if secrets or self._token_for:
+            event["secrets"] = [*secrets, *self._token_for]
+        if decision.via:
+            event.setdefault("detail", {})["via"] = decision.via
         if removed:
             event["severity"] = "warning"
             event.setdefault("detail", {}).update(why="the guest's own credentials were removed", removed=removed)
         if request.scheme == "tcp":
-            event["detail"] = {"uninspected": True}
+            event.setdefault("detail", {})["uninspected"] = True
         return event
 
     def denied(self, request: Request, decision: Decision) -> Event:
@@ -68,7 +79,7 @@ class Events:
         return {"kind": "egress.result", **self._who, "request": request_id, "host": request.host, "detail": detail}
 
     def _describe(self, request: Request, verdict: str, decision: Decision) -> Event:
-        event = {
+        event: Event = {
             **self._request,
             "verdict": verdict,
             "rule": decision.rule,
@@ -83,4 +94,6 @@ class Events:
             event["query"] = list(dict.fromkeys([pair.partition("=")[0][:_MAX_NAME] for pair in pairs if pair]))
         if verb := request.git:
             event["detail"] = {"git": verb}
+        if self._own:
+            event.setdefault("detail", {}).update(self._own)
         return event

@@ -26,6 +26,22 @@ class ReadBuffer:
         self.view = self._whole[:size]
 
 
+class BodyQuota:
+    """The bytes of request bodies that one sandbox may have the gateway hold."""
+
+    def __init__(self, size: int) -> None:
+        self._left = size
+
+    def take(self, size: int) -> bool:
+        if size > self._left:
+            return False
+        self._left -= size
+        return True
+
+    def give_back(self, size: int) -> None:
+        self._left += size
+
+
 class Scheduler:
     """Wakes only a few of a sandbox's connections in each round of the loop, however many are ready."""
 

@@ -2,23 +2,26 @@
 
 import asyncio
 import contextlib
+from functools import partial
 from time import monotonic
 
+from appliance.gateway.auth.base import Authenticator, Outgoing, Proof
 from appliance.gateway.context import UNWRITABLE, GuestConnection, SandboxContext
-from appliance.gateway.credentials import Credential
+from appliance.gateway.credentials import Choice, Credentials
 from appliance.gateway.events import Result
-from appliance.gateway.forwarding import Exchange, splice
+from appliance.gateway.forwarding import Credential, Exchange, splice
 from appliance.gateway.journal import Unwritable
-from appliance.gateway.protocol import replies
-from appliance.gateway.protocol.heads import HeadReader, Malformed, Oversized, RequestHead
+from appliance.gateway.protocol import replies, rewriting
+from appliance.gateway.protocol.heads import HeadReader, Malformed, Oversized, RequestHead, ResponseHead
 from appliance.gateway.protocol.inspection import Destination, inspect
+from appliance.gateway.protocol.masking import Redaction
 from appliance.gateway.protocol.replies import Failure
 from appliance.gateway.streams import Broken
-from appliance.gateway.upstreams import Upstream, cut_short
+from appliance.gateway.upstreams import Route, Upstream, cut_short
 from appliance.policy import Decision, Reason, Request
 from appliance.policy.decisions import refusal
 
-_UNDECIDED = Decision(False)
+_UNDECIDED, _NO_PROOF = Decision(False), Proof()
 
 
 class Flow:
@@ -29,21 +32,23 @@ class Flow:
         self.upstream: Upstream | None = None
         self._decision, self._oversized = _UNDECIDED, False
         self._unresolved: Failure | None = None  # It is reported once the request has been recorded.
-        self._event = 0  # the id of its egress.request, once it is allowed and committed
-        self._secret = ""  # the name of the secret that the event lists
-        self._header: bytes | None = None  # that secret's header, as it was sent
+        self.event = 0  # the id of its egress.request, once it is allowed and committed
+        self._choice: Choice | None = None  # the secrets that it carries, once it is allowed
+        self._proof = _NO_PROOF
 
     async def run(self) -> bool:
         """Serves the request, and returns whether the guest's connection can take another."""
+        exchange = None
         try:
             exchange = None if self._to.scheme == "tcp" else await self._read()
             self._started = monotonic()
             await self._decide()
             if not (self._decision.allowed and await self._record(exchange)):
                 return await self._deny(exchange)
-            credential = await self._get_credential()
-            upstream = await self._connect(exchange)
-            return await (self._forward(exchange, upstream, credential) if exchange else self._tunnel(upstream))
+            if not exchange:
+                return await self._tunnel(await self._connect())
+            credential = await self._get_credential(exchange)
+            return await self._forward(exchange, await self._connect(exchange), credential)
         except Failure as failure:
             if not self._fail(failure):
                 await self._guest.flush()
@@ -58,7 +63,9 @@ class Flow:
                 self._fail(self._connection.cause or Failure("closed", "the gateway stopped"))
             raise
         finally:
-            self._finish(self._event)
+            if exchange:
+                exchange.close()
+            self._finish(self.event)
 
     async def _read(self) -> Exchange | None:
         """Reads all that the decision needs. A request that cannot be read has no exchange, and will be denied."""
@@ -85,11 +92,11 @@ class Flow:
         if decision.allowed and sandbox.over_quota:
             decision = refusal(Reason.LIMIT, sandbox.journal.quota.why)
         self._decision = decision
-        if decision.allowed and not decision.addresses:
+        if decision.needs_lookup:
             try:
                 self._decision = sandbox.decide(request, await sandbox.resolver.resolve(request.host))
             except Failure as failure:
-                self._unresolved = failure
+                self._decision, self._unresolved = sandbox.decide(request, ()), failure
             except asyncio.CancelledError:  # The lookup has left the host, so it must not go unrecorded.
                 sandbox.journal.write(sandbox.events.allowed(request, decision), self._finish).cancel()
                 raise
@@ -97,14 +104,14 @@ class Flow:
     async def _record(self, exchange: Exchange | None) -> bool:
         """Commits the event of an allowed request. If that fails, the request is denied after all."""
         sandbox, request, credentials = self._sandbox, self._request, self._sandbox.credentials
-        self._secret = self._decision.secret if self._decision.secret in credentials.lines else ""
-        removed = credentials.foreign(exchange.head, request.host, request.port) if exchange else ()
-        event = sandbox.events.allowed(request, self._decision, self._secret, removed)
+        choice = self._choice = self._choose(credentials)
+        removed = credentials.foreign(exchange.head, choice) if exchange else ()
+        event = sandbox.events.allowed(request, self._decision, choice.names, removed)
         try:
-            self._event = await sandbox.journal.write(event, self._finish)
+            self.event = await sandbox.journal.write(event, self._finish)
         except Unwritable:
             self._decision = UNWRITABLE
-        return bool(self._event)
+        return bool(self.event)
 
     async def _deny(self, exchange: Exchange | None) -> bool:
         sandbox, request = self._sandbox, self._request
@@ -117,44 +124,79 @@ class Flow:
         await sandbox.scheduler.pause()  # A folded denial waited for nothing, and thousands may be pipelined.
         return again
 
-    async def _get_credential(self) -> Credential:
+    async def _get_credential(self, exchange: Exchange) -> Credential:
         """Returns what to add to the request and to hide in its reply. Raises Failure."""
-        credentials = self._credentials = self._sandbox.credentials
-        if self._decision.secret in credentials.faults:
-            raise Failure("secret_unreadable", credentials.faults[self._decision.secret])
-        return credentials.get(self._secret, self._to.host, self._to.port)
+        if self._unresolved:
+            raise self._unresolved
+        sandbox, request = self._sandbox, self._request
+        credentials = self._credentials = sandbox.credentials
+        credentials.check(self._decision.secret, self._decision.certificate)
+        choice = self._choice = self._choose(credentials)
+        if exchange.has_body:
+            await exchange.check_body_start()  # It may wait, and a connection would grow stale meanwhile.
+        route = self._route = self._find_route(exchange)
+        if choice.fixed is not None and not route.relayed:
+            return Credential(choice.fixed.lines, choice.redaction)
+        proof = self._proof = await self._prove(exchange, choice.authenticator) if choice.authenticator else Proof()
+        lines = choice.session.added_to(proof.lines, request) if choice.session else proof.lines
+        login = route.proxy.lines if route.proxy and route.relayed else ()
+        return Credential((*lines, *login), self._redaction(choice))
+
+    async def _prove(self, exchange: Exchange, authenticator: Authenticator) -> Proof:
+        sandbox, head, choice = self._sandbox, exchange.head, self._choice
+        outgoing = Outgoing(
+            self._request,
+            self._to.host_header,
+            rewriting.forwarded(head, choice.redaction if choice else None),
+            exchange.has_body,
+            partial(exchange.read_body, sandbox.bodies, sandbox.limits.body_mib << 20),
+            partial(sandbox.shared.fetch_token, sandbox.shared, sandbox.grant),
+        )
+        try:
+            return await authenticator.prove(outgoing)
+        except Malformed as error:
+            raise self._refuse_body(error) from None
 
     async def _connect(self, exchange: Exchange | None = None) -> Upstream:
         """Takes an idle connection that suits `exchange`, or else opens one. Raises Failure."""
         if self._unresolved:
             raise self._unresolved
-        pool, addresses, trust = self._sandbox.pool, self._decision.addresses, self._sandbox.shared.policy.trust
-        if exchange and exchange.has_body:
-            await exchange.check_body_start()  # It may wait, and a connection would grow stale meanwhile.
-        idle = pool.take((self._to, trust), addresses, exchange.repeatable) if exchange else None
-        self.upstream = idle or await pool.open(self._to, addresses, trust)
+        route = self._find_route(None) if self._to.scheme == "tcp" else self._route
+        pool, addresses = self._sandbox.pool, self._decision.addresses
+        idle = pool.take(route, addresses, exchange.repeatable) if exchange else None
+        self.upstream = idle or await pool.open(
+            route, await self._sandbox.locate(route.proxy) if route.proxy else addresses
+        )
         return self.upstream
 
     async def _forward(self, exchange: Exchange, upstream: Upstream, credential: Credential) -> bool:
         """Sends the request, and streams the reply to the guest."""
+        choice, request, renewals = self._choice, self._request, 0
+        assert choice
+        if choice.authenticator and choice.authenticator.renews:
+            exchange.keep_copy(self._sandbox.bodies)
         try:
             while True:
-                if self._credentials is not self._sandbox.credentials:  # The secrets changed while it connected.
-                    credential = await self._get_credential()
-                self._header = credential.header
-                if reply := await exchange.send(upstream, credential, self._interrupt):
-                    break
-                upstream.close()  # The upstream closed it just as it was reused.
+                if self._credentials is self._sandbox.credentials:  # Otherwise the secrets changed while it connected.
+                    reply = await exchange.send(upstream, credential, self._interrupt)
+                    if reply and not (reply.status == 401 and self._renew(reply, renewals := renewals + 1, exchange)):
+                        break
+                upstream.close()  # With no reply, the upstream closed it just as it was reused.
+                credential = await self._get_credential(exchange)
                 upstream = await self._connect()
-            reusable = await exchange.relay(upstream, reply, self._interrupt)
+            choice, redaction = self._choice or choice, credential.redaction
+            if upstream.route.proxy and upstream.route.relayed:
+                upstream.route.proxy.check(reply)
+            if choice.session:
+                choice.session.take(request, reply)
+                redaction = self._redaction(choice)
+            reusable = await exchange.relay(upstream, reply, redaction, self._interrupt)
         except Broken as broken:
             if broken.stream is self._guest:
                 raise
             raise cut_short(upstream, self._result.replying) from None
         except (Malformed, Oversized) as error:
             raise Failure("bad_reply", f"its reply is not valid HTTP/1.1: {error}") from None
-        finally:
-            exchange.close()
         if reusable:
             self.upstream = None
             self._sandbox.pool.keep(upstream)
@@ -175,39 +217,82 @@ class Flow:
             detail = self._result.detail(monotonic() - self._started)
             self._sandbox.journal.note(self._sandbox.events.result(event, self._request, detail))
 
+    def outcome(self) -> tuple[int, str, str]:
+        """Returns the reply's status, and the code and cause of a denial or a failure, once the flow has ended."""
+        if self._decision.reason:
+            return 0, self._decision.reason, self._decision.why
+        return self._result.status, *self._result.failure
+
+    # What the stages use.
+
+    def _choose(self, credentials: Credentials) -> Choice:
+        return credentials.choose(self._decision.secret, self._decision.certificate, self._to.host, self._to.port)
+
+    def _find_route(self, exchange: Exchange | None) -> Route:
+        policy, certificate = self._sandbox.shared.policy, self._choice and self._choice.certificate
+        proxy = policy.proxy if self._decision.via == "proxy" else None
+        if self._decision.via == "proxy" and not proxy:
+            raise Failure("closed", "the site's proxy was removed meanwhile")
+        if proxy and proxy.fault:
+            raise proxy.unusable(proxy.fault)
+        # Proxies drop the Upgrade header of a request that they read, so a WebSocket gets a tunnel.
+        relayed = bool(proxy and exchange and self._to.scheme == "http" and not exchange.upgrades)
+        return Route(self._to, policy.trust, certificate.context() if certificate else None, proxy, relayed)
+
+    def _redaction(self, choice: Choice) -> Redaction | None:
+        # A proxy that reads the request can echo it with its login, as it does for TRACE.
+        login = self._route.proxy.forms if self._route.proxy and self._route.relayed else ()
+        derived = [self._proof.derived] if self._proof.derived else []
+        return self._credentials.redaction(choice, self._to.host, self._to.port, *derived, *login)
+
+    def _renew(self, reply: ResponseHead, attempt: int, exchange: Exchange) -> bool:
+        """Takes note of a 401, and returns whether to send the request again with another token."""
+        authenticator = self._choice and self._choice.authenticator
+        if not authenticator or attempt > 1 or not authenticator.renew(self._request, self._proof, reply):
+            return False
+        if again := exchange.rewind():
+            self._result.note(resent=True)
+        return again
+
     # What can end a flow between its stages.
 
     def objection(self) -> Decision | None:
         """Says why this request, which was allowed, is not allowed as policy now stands."""
         if not self._decision.allowed:
             return None
-        used = (self.upstream.address,) if self.upstream else self._decision.addresses
-        now = self._sandbox.decide(self._request, used)
+        proxied = self._decision.via == "proxy"
+        used = (self.upstream.address,) if self.upstream and not proxied else self._decision.addresses
+        now = self._sandbox.decide(self._request, used or None)
         if not now.allowed:
             return now
-        if not set(used) <= set(now.addresses):
+        if (now.via == "proxy") != proxied and not self._decision.needs_lookup:
+            return refusal(Reason.NOT_ALLOWED, "the site's proxy settings now send it another way")
+        if now.addresses and not set(used) <= set(now.addresses):
             return refusal(Reason.FORBIDDEN_ADDRESS, "the address that it was sent to is no longer allowed")
-        current = self._sandbox.credentials.lines.get(self._secret)
-        # A reply may finish after a rotation. A WebSocket could go on acting with the old value for ever.
-        outdated = self._result.status == 101 and current != self._header
-        if self._secret and (now.secret != self._secret or not current or outdated):
-            return refusal(Reason.NOT_ALLOWED, "the secret that it carried was withdrawn")
+        for sent in (self._choice.authenticator, self._choice.certificate) if self._choice else ():
+            current = (
+                sent and sent.name in (now.secret, now.certificate) and self._sandbox.credentials.opened.get(sent.name)
+            )
+            # A reply may finish after a rotation. A WebSocket could go on acting with the old value for ever.
+            if sent and (not current or (self._result.status == 101 and current.value != sent.value)):
+                return refusal(Reason.NOT_ALLOWED, "the secret that it carried was withdrawn")
         return None
 
     def _interrupt(self, error: Failure | Malformed) -> None:
         """Ends the flow from the task that sends the guest's bytes."""
-        if isinstance(error, Malformed):
-            request = self._request._replace(malformed=str(error))
-            self._sandbox.record_denial(request, denial := self._sandbox.decide(request))
-            error = Failure("malformed", f"the request's body was refused: {error}", denial)
-        self._connection.cut(error)
+        self._connection.cut(self._refuse_body(error) if isinstance(error, Malformed) else error)
+
+    def _refuse_body(self, error: Malformed) -> Failure:
+        request = self._request._replace(malformed=str(error))
+        self._sandbox.record_denial(request, denial := self._sandbox.decide(request))
+        return Failure("malformed", f"the request's body was refused: {error}", denial)
 
     def _fail(self, failure: Failure) -> bool:
         """Notes the failure for the result, and returns whether the guest could still be told of it."""
         self._result.note(error=failure.code, why=failure.why)
-        if self._result.replying or not (self._event or failure.denial):
+        if self._result.replying or not (self.event or failure.denial):
             return False
-        self._guest.write(replies.failed(self._request, failure, self._sandbox.grant.profile_name, self._event))
+        self._guest.write(replies.failed(self._request, failure, self._sandbox.grant.profile_name, self.event))
         self._result.begin_reply(failure.status)
         self._guest.finish()
         return True

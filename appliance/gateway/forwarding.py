@@ -3,14 +3,15 @@
 import asyncio
 import re
 from collections.abc import Callable
+from typing import NamedTuple
 
-from appliance.gateway.credentials import Credential
 from appliance.gateway.events import Result
-from appliance.gateway.protocol import ranges, rewriting
+from appliance.gateway.fairness import BodyQuota
+from appliance.gateway.protocol import compression, ranges, rewriting
 from appliance.gateway.protocol.bodies import Chunked, Sized, UntilClose, chunk, request_body, response_body
 from appliance.gateway.protocol.heads import Malformed, RequestHead, ResponseHead
 from appliance.gateway.protocol.inspection import wants_websocket
-from appliance.gateway.protocol.masking import Masker
+from appliance.gateway.protocol.masking import Masker, Redaction
 from appliance.gateway.protocol.replies import GUEST_CLOSED, Failure
 from appliance.gateway.protocol.reply_heads import ReplyReader
 from appliance.gateway.streams import Broken, Stream
@@ -22,7 +23,15 @@ _REPEATABLE = frozenset({"GET", "HEAD", "OPTIONS", "PUT", "DELETE"})
 _EXPECT_BODIES = frozenset({"POST", "PUT", "PATCH"})
 _NO_REQUEST_LINE = re.compile(rb"[A-Za-z_-]*[!-,./0-9:-@\[-^`{-~]")  # No method starts so; JSON and forms do.
 _PAUSE = 0.1  # seconds of silence after which the gateway stops waiting for the bytes that usually follow at once
+MOST_COPIED = 4 << 20  # A larger body is not sent a second time.
 _RANGE_HEADERS = frozenset(ranges.HEADERS)
+
+
+class Credential(NamedTuple):
+    """What one attempt at a request carries, and what is kept out of it and its reply."""
+
+    lines: tuple[bytes, ...]
+    redaction: Redaction | None
 
 
 class Exchange:
@@ -33,13 +42,21 @@ class Exchange:
         self.reads_on = False  # The reply told the guest that its connection can take another request.
         self._upload: asyncio.Future[None] | None = None
         self._payload = b"" if self.body.done else self._take_payload(guest.take())
+        self._copy: list[bytes] | None = None  # what followed `_payload`, while it is kept to be sent again
+        self._streamed = False  # Some of the body has been sent and is gone.
+        self._quota: BodyQuota | None = None
+        self._held = 0  # what it has taken of the quota
         self.has_body = bool(self._payload) or not self.body.done or isinstance(self.body, Chunked)
         self._hop = rewriting.UPGRADE if not self.has_body and wants_websocket(head) else b""
 
     @property
+    def upgrades(self) -> bool:
+        return self._hop == rewriting.UPGRADE
+
+    @property
     def repeatable(self) -> bool:
         """Whether the request can be sent again if a reused connection fails."""
-        return self.body.done and self.head.method in _REPEATABLE
+        return self.body.done and self.head.method in _REPEATABLE and not self._streamed
 
     async def check_body_start(self) -> None:
         """A lax server leaves a body unread, and takes it for the next request. Such a connection is not reused."""
@@ -50,14 +67,52 @@ class Exchange:
                 self._payload = self._take_payload(await self._guest.read_within(_PAUSE) or b"")
             self._hop = b"" if _NO_REQUEST_LINE.match(self._payload) else rewriting.CLOSE
 
+    async def read_body(self, quota: BodyQuota, most: int) -> bytes:
+        """Returns the whole body, which is then sent from memory. Raises Failure or Malformed."""
+        if self.body.done:
+            return self._payload
+        too_large = Failure("body_too_large", f"its body must be read whole to be signed, and exceeds {most >> 20} MiB")
+        if isinstance(self.body, Sized) and len(self._payload) + self.body.left > most:
+            raise too_large
+        if self.head.modern and b"100-continue" in self.head.tokens(b"expect"):
+            self._guest.write(b"HTTP/1.1 100 Continue\r\n\r\n")
+            self.head.remove(b"expect")
+        self._quota, parts = quota, [self._payload]
+        while not self.body.done:
+            if not (data := await self._guest.read()):
+                raise Broken(self._guest)
+            parts.append(self._take_payload(data))
+            if len(parts[0]) + self._held + len(parts[-1]) > most:
+                raise too_large
+            if not self._hold(len(parts[-1])):
+                raise Failure("body_too_large", "the sandbox has too many large bodies waiting to be signed")
+            await self._guest.scheduler.pause()
+        self._payload = b"".join(parts)
+        return self._payload
+
+    def keep_copy(self, quota: BodyQuota) -> None:
+        """Has the body kept as it is sent, so that `rewind` works unless it is large."""
+        self._quota, self._copy = quota, []
+
+    def rewind(self) -> bool:
+        """Stops sending, so that `send` can start again. Returns False, and changes nothing, if it is too late."""
+        if self._streamed:
+            return False
+        if self._upload:
+            self._upload.cancel()
+        self._payload, self._copy = b"".join([self._payload, *(self._copy or ())]), None
+        return True
+
     async def send(self, upstream: Upstream, credential: Credential, interrupt: Interrupt) -> ResponseHead | None:
         """Returns the head of the final reply, or None if the request should be sent again on a new connection."""
-        redaction = self._redaction = credential.redaction
+        redaction, target = credential.redaction, self.target
+        if upstream.route.relayed:
+            target = b"http://" + self._host + target
         head, self._ranged, may_repeat = self.head, None, upstream.reused and self.repeatable
         if redaction and not _RANGE_HEADERS.isdisjoint(head.values) and redaction.mask.needles:
             head = RequestHead(head.raw)  # A second try must start from what the guest sent.
             self._ranged = ranges.RangeRequest(head, redaction.mask)
-        written = rewriting.for_upstream(head, self.target, self._host, redaction, credential.header, self._hop)
+        written = rewriting.for_upstream(head, target, self._host, redaction, credential.lines, self._hop)
         try:
             upstream.write(written + self._framed(self._payload) if self.has_body else written)
             if not self.body.done:
@@ -84,27 +139,35 @@ class Exchange:
             await self._guest.drain()
             await self._guest.scheduler.pause()
 
-    async def relay(self, upstream: Upstream, reply: ResponseHead, interrupt: Interrupt) -> bool:
+    async def relay(
+        self, upstream: Upstream, reply: ResponseHead, redaction: Redaction | None, interrupt: Interrupt
+    ) -> bool:
         """Streams the reply to the guest, and returns whether the upstream's connection can take another request."""
-        guest, result, redaction, body = self._guest, self._result, self._redaction, self._reply_body
+        guest, result, body = self._guest, self._result, self._reply_body
         if reply.status == 101:
             guest.write(rewriting.for_guest(reply, body, redaction, chunked=False, close=False))
             result.begin_reply(101)
             await splice(guest, upstream, result, interrupt)
             return False
-        masker, framing = Masker(redaction.mask) if redaction and redaction.mask.needles else None, body
-        if masker and rewriting.is_encoded(reply, body):
-            raise Failure("uncheckable_reply", "its reply is compressed, so it cannot be checked for the secret")
-        if self._ranged:
-            masker, framing = self._ranged.answer(reply, body)
+        masker, checker, framing = None, None, body
+        if redaction and (mask := redaction.mask).needles:
+            if not body.done and b"content-encoding" in reply.values:
+                checker = compression.checker(reply, mask)
+            masker, framing = self._ranged.answer(reply, body, mask) if self._ranged else (Masker(mask), body)
         # Without a length, only chunks let the client tell a whole body from a short one.
         chunked = self.head.modern and not isinstance(framing, Sized)
         again = self.reads_on = self.head.keeps_alive and self.body.done
         pending, data = rewriting.for_guest(reply, framing, redaction, chunked, close=not again), upstream.take()
+        if checker and not data:  # Until the head has gone, a refusal can still say why.
+            data = await upstream.read_within(_PAUSE) or b""
         while True:
             payload, data = body.feed(data)
             result.count_received(len(payload))
-            if masker:
+            if checker:
+                for _ in checker.check(payload):
+                    await guest.scheduler.pause()
+                payload = checker.take(body.done)
+            elif masker:
                 payload = masker.feed(payload, body.done)
                 if masker.found:
                     result.note(masked=True)
@@ -119,7 +182,7 @@ class Exchange:
             await guest.drain()
             if data:
                 await guest.scheduler.pause()
-            elif not (data := await self._read_reply(upstream, masker, chunked)):
+            elif not (data := await self._read_reply(upstream, checker or masker, chunked)):
                 if not isinstance(body, UntilClose):
                     raise Broken(upstream)
                 body.end()
@@ -129,6 +192,14 @@ class Exchange:
     def close(self) -> None:
         if self._upload:
             self._upload.cancel()
+        if self._quota:
+            self._quota.give_back(self._held)
+            self._held = 0
+
+    def _hold(self, size: int) -> bool:
+        if granted := bool(self._quota and self._quota.take(size)):
+            self._held += size
+        return granted
 
     def _take_payload(self, data: bytes) -> bytes:
         payload, rest = self.body.feed(data)
@@ -149,6 +220,10 @@ class Exchange:
                     raise Broken(guest)
                 payload, rest = self.body.feed(data)
                 guest.unread(rest)
+                if self._copy is not None and self._held + len(payload) <= MOST_COPIED and self._hold(len(payload)):
+                    self._copy.append(payload)
+                else:
+                    self._copy, self._streamed = None, True
                 upstream.write(self._framed(payload))
                 del data, payload  # An upstream that does not read can keep this waiting for long.
                 if rest and not self.body.done:
@@ -159,7 +234,9 @@ class Exchange:
         except Malformed as error:
             interrupt(error)
 
-    async def _read_reply(self, upstream: Upstream, masker: Masker | None, chunked: bool) -> bytes:
+    async def _read_reply(
+        self, upstream: Upstream, masker: Masker | compression.Checker | None, chunked: bool
+    ) -> bytes:
         if masker and masker.holding:
             if (data := await upstream.read_within(_PAUSE)) is not None:
                 return data

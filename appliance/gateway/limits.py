@@ -18,6 +18,7 @@ class Limits:
     stale_seconds: float
     denial_burst: int
     denials_per_second: float
+    body_mib: int
 
     @classmethod
     def configured(cls) -> "Limits":

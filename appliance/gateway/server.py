@@ -17,10 +17,13 @@ import uvloop
 
 from appliance import heartbeat
 from appliance.audit_quota import AuditQuota
+from appliance.gateway import own_requests
+from appliance.gateway.auth.base import Answer
 from appliance.gateway.certificates import Issuer
 from appliance.gateway.connection import accept
 from appliance.gateway.context import SandboxContext, SharedContext
-from appliance.gateway.contract import Sink, Source
+from appliance.gateway.contract import Grant, Sink, Source
+from appliance.gateway.credentials import Credentials
 from appliance.gateway.journal import Journal
 from appliance.gateway.keys import Keys
 from appliance.gateway.limits import Limits
@@ -66,6 +69,14 @@ class Gateway:
         """Looks at the source now. Any thread may call this."""
         self._watcher.wake()
 
+    def test(self, grant: Grant, method: str, url: str, rule: str = "") -> Answer:
+        """Makes one recorded request with the secrets of `grant`, and waits for it. Any other thread may call this."""
+        if not self._watcher.catch_up(self._limits.stale_seconds) or not self.ready.wait(self._limits.stale_seconds):
+            return Answer(0, b"", 0, "unavailable", "the gateway cannot read its policy")
+        credentials = Credentials(grant.secrets, self._watcher.vault, self._shared.policy.trusted_cas)
+        request = own_requests.send(self._shared, grant, credentials, method, url, {"Accept": b"*/*"}, rule=rule)
+        return asyncio.run_coroutine_threadsafe(request, self._loop).result()
+
     def stop(self) -> None:
         """Any thread may call this."""
         self._call(self._stopping.set)
@@ -77,7 +88,10 @@ class Gateway:
     async def _serve(self) -> None:
         journal = Journal(self._sink, self._quota, self._review)
         issuer = Issuer(self._keys.ca_key, self._keys.ca_certificate)
-        self._shared = SharedContext(self._limits, journal, issuer, self._lookup, self._dial)
+        nothing = Credentials((), self._watcher.vault, ())
+        self._shared = SharedContext(
+            self._limits, journal, issuer, self._lookup, self._dial, own_requests.fetch_token, nothing
+        )
         self._watcher.start()
         self._listeners.start()
         pace = min(0.5, self._limits.idle_seconds / 4, self._limits.stale_seconds / 4)
@@ -97,7 +111,7 @@ class Gateway:
         shared.enforce(None)  # until all of it is in force
         if policy is None:
             return self._review()
-        changed = policy.site != before.site or policy.trust is not before.trust
+        changed = policy.site != before.site or policy.trust is not before.trust or policy.proxy is not before.proxy
         for vm_id in self._sandboxes.keys() - policy.grants.keys():
             self._sandboxes.pop(vm_id).close("the sandbox may no longer reach anything")
         due = []
@@ -109,13 +123,13 @@ class Gateway:
                 sandbox.update(grant, credentials)
                 due.append(sandbox)
         shared.enforce(policy)
-        for sandbox in due:
+        for sandbox in [*due, *shared.own_requests]:
             sandbox.review(distrusted=not before.trusted_cas <= policy.trusted_cas)
         self._listeners.want(dict(self._sandboxes))
         self.ready.set()
 
     def _review(self) -> None:
-        for sandbox in self._sandboxes.values():
+        for sandbox in [*self._sandboxes.values(), *self._shared.own_requests]:
             sandbox.review()
 
     def _listen(self, vm_id: str, listener: socket.socket) -> None:

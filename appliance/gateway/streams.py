@@ -64,7 +64,7 @@ class Stream(asyncio.BufferedProtocol):
     def eof_received(self) -> bool:
         self.ended = True
         self._wake_reader()
-        return True
+        return self._transport.can_write_eof()  # Inside a proxy's own TLS, a connection cannot be half closed.
 
     def connection_lost(self, exc: Exception | None) -> None:
         if self._bulky:
@@ -196,7 +196,7 @@ class Stream(asyncio.BufferedProtocol):
             with contextlib.suppress(ssl.SSLError):
                 self.tls.unwrap()
             self._send_tls()
-        if not self._transport.is_closing():
+        if not self._transport.is_closing() and self._transport.can_write_eof():
             self._transport.write_eof()
 
     def close(self) -> None:

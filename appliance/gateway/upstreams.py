@@ -7,19 +7,22 @@ import socket
 import ssl
 from collections.abc import Awaitable, Callable, Sequence
 from time import monotonic
+from typing import NamedTuple
 
 from appliance import tls
 from appliance.gateway.fairness import Scheduler
 from appliance.gateway.limits import Limits
+from appliance.gateway.protocol.heads import Malformed, Oversized
 from appliance.gateway.protocol.inspection import Destination
 from appliance.gateway.protocol.replies import Failure
+from appliance.gateway.protocol.reply_heads import ReplyReader
+from appliance.gateway.site_proxy import SiteProxy
 from appliance.gateway.streams import Broken, Stream
 from appliance.logs import printable
 
 log = logging.getLogger(__name__)
 
 Dial = Callable[[str, int], Awaitable[socket.socket]]
-Key = tuple[Destination, ssl.SSLContext]  # A connection serves only requests that would have opened it in this way.
 
 # Servers close idle connections after as little as a second. A request that crosses the close on its way is lost, so
 # one that cannot be sent twice takes only a connection that was in use a moment ago.
@@ -30,8 +33,18 @@ _SECONDS_PER_ADDRESS = 4
 _NOT_YET_VALID, _EXPIRED, _WRONG_NAME, _UNKNOWN_ISSUER = 9, 10, (62, 64), (2, 18, 19, 20, 21)  # OpenSSL's codes
 
 
+class Route(NamedTuple):
+    """How a connection is made. It serves only requests that would have made it in the same way."""
+
+    to: Destination
+    trust: ssl.SSLContext
+    certificate: ssl.SSLContext | None = None  # It also presents a client certificate.
+    proxy: SiteProxy | None = None
+    relayed: bool = False  # The proxy reads each request and passes it on, instead of opening a tunnel.
+
+
 class Upstream(Stream):
-    key: Key
+    route: Route
     address = ""
     reused = False
 
@@ -70,16 +83,16 @@ class Pool:
 
     def __init__(self, dial: Dial, scheduler: Scheduler, limits: Limits) -> None:
         self._dial, self._scheduler, self._limits = dial, scheduler, limits
-        self._idle: dict[Key, list[Upstream]] = {}
+        self._idle: dict[Route, list[Upstream]] = {}
         self._count = 0
 
-    def take(self, key: Key, addresses: Sequence[str], repeatable: bool) -> Upstream | None:
-        idle = self._idle.get(key)
+    def take(self, route: Route, addresses: Sequence[str], repeatable: bool) -> Upstream | None:
+        idle = self._idle.get(route)
         while idle:
             upstream = idle.pop()
             self._count -= 1
             fresh = repeatable or monotonic() - upstream.touched < _FRESH_SECONDS
-            if fresh and upstream.address in addresses and upstream.is_quiet():
+            if fresh and (route.proxy or upstream.address in addresses) and upstream.is_quiet():
                 upstream.reused = True
                 return upstream
             upstream.close()
@@ -94,7 +107,7 @@ class Pool:
         if self._count >= self._limits.connections:
             min(filter(None, self._idle.values()), key=lambda idle: idle[0].touched).pop(0).close()
             self._count -= 1
-        self._idle.setdefault(upstream.key, []).append(upstream)
+        self._idle.setdefault(upstream.route, []).append(upstream)
         self._count += 1
 
     def prune(self, everything: bool = False) -> None:
@@ -108,22 +121,29 @@ class Pool:
                 else:
                     self.keep(upstream)
 
-    async def open(self, to: Destination, addresses: Sequence[str], context: ssl.SSLContext) -> Upstream:
-        """A new connection to one of `addresses`, or Failure."""
-        upstream = Upstream(self._scheduler)
-        upstream.key = to, context
+    async def open(self, route: Route, addresses: Sequence[str]) -> Upstream:
+        """A new connection to one of `addresses`, which are the proxy's if the route has one. Raises Failure."""
+        upstream, to, proxy = Upstream(self._scheduler), route.to, route.proxy
+        upstream.route, reached = route, not proxy
+        # The loop's own TLS serves for an https:// proxy, which leaves the stream's for the upstream inside it.
+        outer = (route.trust, proxy.place.host) if proxy and proxy.place.scheme == "https" else (None, None)
         try:
             async with asyncio.timeout(self._limits.connect_seconds):
-                sock, upstream.address = await self._connect(addresses, to.port)
-                await self._scheduler.loop.create_connection(lambda: upstream, sock=sock)
+                sock, upstream.address = await self._connect(addresses, proxy.place.port if proxy else to.port)
+                connect = self._scheduler.loop.create_connection
+                await connect(lambda: upstream, sock=sock, ssl=outer[0], server_hostname=outer[1])
+                if proxy and not route.relayed:
+                    await _open_tunnel(upstream, proxy, to)
+                reached = True
                 if to.scheme == "https":
-                    await upstream.start_tls(context, to.host)
+                    await upstream.start_tls(route.certificate or route.trust, to.host)
             return upstream
         except BaseException as error:
             upstream.close()
-            if isinstance(error, OSError | Broken):
-                raise _explain(error, upstream) from None
-            raise
+            if not isinstance(error, OSError | Broken):
+                raise
+            failure = _explain(error, upstream)
+            raise proxy.unusable(failure.why) if proxy and not reached else failure from None
 
     async def _connect(self, addresses: Sequence[str], port: int) -> tuple[socket.socket, str]:
         for address in addresses[:-1]:
@@ -135,20 +155,38 @@ class Pool:
         return await self._dial(addresses[-1], port), addresses[-1]
 
 
+async def _open_tunnel(upstream: Upstream, proxy: SiteProxy, to: Destination) -> None:
+    reader = ReplyReader()
+    try:
+        upstream.write(proxy.connect_head(to.host, to.port))
+        while not (parts := reader.feed(data := await upstream.read())):
+            if not data:
+                raise Broken(upstream)
+    except Broken:
+        raise proxy.unusable("it closed the connection without a reply") from None
+    except (Malformed, Oversized):
+        raise proxy.unusable("its reply is not valid HTTP/1.1") from None
+    if not 200 <= parts[0].status < 300:
+        raise proxy.refusal(parts[0].status)
+    upstream.unread(parts[1])
+
+
 def cut_short(upstream: Upstream, replying: bool) -> Failure:
     when = "in the middle of its reply" if replying else "without a reply"
     return _refused_certificate(upstream) or Failure("upstream_closed", f"it closed the connection {when}")
 
 
 def _refused_certificate(upstream: Upstream) -> Failure | None:
-    """The failure, if the upstream's TLS alert was about the certificate that the gateway did not present."""
+    """The failure, if the upstream's TLS alert was about the gateway's own certificate, or the lack of one."""
     alert = upstream.tls_error
     # Under TLS 1.2 the alert is a general one, but it comes after the server has agreed on a cipher.
     late = alert.endswith("ALERT_HANDSHAKE_FAILURE") and upstream.tls and upstream.tls.cipher()
-    if late or alert.endswith(("ALERT_CERTIFICATE_REQUIRED", "ALERT_BAD_CERTIFICATE")):
-        why = "it demands a client certificate, which the gateway cannot present; such a host needs a tcp:// rule"
-        return Failure("client_certificate_required", why)
-    return None
+    if not (late or "ALERT_CERTIFICATE" in alert or alert.endswith(("ALERT_BAD_CERTIFICATE", "ALERT_UNKNOWN_CA"))):
+        return None
+    if upstream.route.certificate:
+        return Failure("client_certificate_refused", f"it refused the secret's client certificate ({alert})")
+    why = "it demands a client certificate; give the sandbox a secret with auth mtls that is sent there"
+    return Failure("client_certificate_required", why)
 
 
 def _explain(error: OSError | Broken, upstream: Upstream) -> Failure:

@@ -10,11 +10,14 @@ from dataclasses import dataclass, field
 
 from appliance.errors import Invalid
 from appliance.gateway import upstreams
+from appliance.gateway.auth.vault import Vault
 from appliance.gateway.contract import Grant, Snapshot, Source
 from appliance.gateway.credentials import Credentials
 from appliance.gateway.keys import Keys
 from appliance.gateway.resolver import own_networks
+from appliance.gateway.site_proxy import SiteProxy
 from appliance.policy import Site, normalise_host, parse_address
+from appliance.policy.proxy import parse_proxy
 
 log = logging.getLogger(__name__)
 
@@ -26,6 +29,7 @@ class Policy:
     site: Site = field(default_factory=Site)
     trusted_cas: frozenset[str] = frozenset()
     trust: ssl.SSLContext = field(default_factory=lambda: ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT))
+    proxy: SiteProxy | None = None
     grants: dict[str, tuple[Grant, Credentials]] = field(default_factory=dict)  # by VM
 
 
@@ -61,17 +65,27 @@ class PolicyWatcher(Watcher):
     def __init__(self, source: Source, keys: Keys, interval: float, deliver: Callable[[Policy | None], None]) -> None:
         super().__init__(interval)
         self.heard = time.monotonic()  # when the source last answered
+        self.vault = Vault(keys.sealing)
         self._source, self._keys, self._deliver = source, keys, deliver
         self._generation: int | None = None
         self._latest: Policy | None = None
         self._failing = self._resend = False
-        self._addresses_read = 0.0
+        self._addresses_read = self._looked = 0.0
+
+    def catch_up(self, seconds: float) -> bool:
+        """Waits until all that was changed before this call has been delivered, and returns whether it was."""
+        asked = time.monotonic()
+        while self._looked < asked and time.monotonic() < asked + seconds:
+            self.wake()
+            time.sleep(0.01)
+        return self._looked >= asked
 
     def resend(self) -> None:
         """Has the policy delivered again, even if it has not changed."""
         self._resend = True
 
     def look(self) -> None:
+        began = time.monotonic()
         try:
             generation = self._source.generation()
             if generation != self._generation or self._resend or self._addresses_changed():
@@ -82,7 +96,7 @@ class PolicyWatcher(Watcher):
                 self._deliver(self._latest)
             if self._failing:
                 log.warning("the policy can be read again")
-            self.heard, self._failing = time.monotonic(), False
+            self.heard, self._looked, self._failing = time.monotonic(), began, False
         except Exception as error:
             if not self._failing:
                 log.error("the policy cannot be read, so all egress is denied: %r", error)
@@ -98,14 +112,19 @@ class PolicyWatcher(Watcher):
     def _prepare(self, snapshot: Snapshot) -> Policy:
         before, cas = self._latest, frozenset(snapshot.trusted_cas)
         hosts = {normalise_host(name): parse_address(address) for name, address in snapshot.hosts.items()}
-        site = Site(snapshot.lockdown, hosts, frozenset(snapshot.own_ports), own_networks())
+        site = Site(
+            snapshot.lockdown, hosts, frozenset(snapshot.own_ports), own_networks(), parse_proxy(snapshot.proxy)
+        )
         trust = before.trust if before and before.trusted_cas == cas else upstreams.trust(sorted(cas))
-        policy = Policy(site, cas, trust)
+        proxy, made_from = before.proxy if before else None, (snapshot.proxy, snapshot.proxy_login)
+        if not proxy or proxy.made_from != made_from:
+            proxy = SiteProxy(site.proxy, *made_from, self._keys.sealing) if site.proxy else None
+        policy = Policy(site, cas, trust, proxy)
         for grant in snapshot.grants:
             old, credentials = before.grants.get(grant.vm_id, (None, None)) if before else (None, None)
             try:
-                if not (old and credentials and old.secrets == grant.secrets):
-                    credentials = Credentials(grant.secrets, self._keys.sealing, credentials)
+                if not (old and credentials and old.secrets == grant.secrets and before and before.trust is trust):
+                    credentials = Credentials(grant.secrets, self.vault, cas, credentials)
             except Invalid as error:
                 log.error("sandbox %s gets no egress, since one of its secrets is not valid: %s", grant.sandbox, error)
             else:

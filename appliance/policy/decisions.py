@@ -5,12 +5,14 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
-from appliance.policy import git, paths
+from appliance.errors import Invalid
+from appliance.policy import git, indirect_reads, paths, registries
 from appliance.policy.addresses import Kind, Network, classify, meanings, within
 from appliance.policy.hosts import is_address
 from appliance.policy.index import PathTable, RuleSet, first_match
 from appliance.policy.narrowing import Narrowing
 from appliance.policy.profiles import Profile
+from appliance.policy.proxy import Proxy
 from appliance.policy.requests import Request
 from appliance.policy.rules import Rule
 from appliance.policy.secrets import Binding
@@ -40,6 +42,7 @@ class Site:
     hosts: Mapping[str, str] = field(default_factory=dict)  # normalised name -> address
     own_ports: frozenset[int] = frozenset()
     own_networks: frozenset[Network] = frozenset()  # see appliance.gateway.resolver.own_networks
+    proxy: Proxy | None = None
 
 
 class Decision(NamedTuple):
@@ -48,8 +51,14 @@ class Decision(NamedTuple):
     rule: str = ""  # the canonical text of the rule that matched
     why: str = ""  # a sentence for people, when denied
     secret: str = ""  # the name of the secret to send
-    addresses: tuple[str, ...] = ()  # those that may be dialled; none while an allowed name is still to be resolved
+    addresses: tuple[str, ...] = ()  # those that passed the check; none for a name that is not resolved
     muted: bool = False
+    certificate: str = ""  # the name of the mtls secret to present, which may stand beside `secret`
+    via: str = ""  # "proxy" or "direct", at a site that has a proxy, once that is settled
+
+    @property
+    def needs_lookup(self) -> bool:
+        return self.allowed and not self.addresses and self.via != "proxy"
 
     @property
     def verdict(self) -> str:
@@ -62,9 +71,15 @@ class _Reading(NamedTuple):
     allow: Rule | None
     deny: Rule | None
     secret: str
+    certificate: str
 
 
 _ANY_SITE = Site()
+_SIGNED_CHUNKS = (
+    "its client signed each chunk of the body (STREAMING-AWS4-...), which the gateway cannot sign again; "
+    "turn off the client's chunked encoding or payload signing"
+)
+_UNRESOLVED = "a rule on addresses applies to it, and its name cannot be resolved to check that"
 NARROWED = "the network options that this sandbox was created with exclude it"
 
 
@@ -79,7 +94,8 @@ def decide(
     """Whether `request` may leave, and with which secret.
 
     An address, or a name in `site.hosts`, is checked at once. Any other name that the rules allow comes back allowed
-    with no `addresses`: only then may it be resolved, and the answers must be brought back here as `addresses`.
+    with no `addresses`: only then may it be resolved, and the answers must be brought back here as `addresses`. A name
+    that is left to the site's proxy comes back with `via` set, and is not resolved.
     """
     decision = _decide(profile, request, site, secrets, narrowing, addresses)
     for method in request.overrides:
@@ -87,8 +103,10 @@ def decide(
             other = _decide(profile, request._replace(method=method), site, secrets, narrowing, addresses)
             if not other.allowed:
                 decision = other._replace(why=f"a header asks for the method {method}, and {other.why}")
-            elif other.secret != decision.secret:
-                decision = decision._replace(secret="")
+            elif (other.secret, other.certificate) != (decision.secret, decision.certificate):
+                decision = decision._replace(secret="", certificate="")
+    if decision.secret and (request.query or request.copy_sources or request.signed_chunks):
+        decision = _check_use(profile, request, site, secrets, narrowing, decision) or decision
     if not decision.allowed and _loose_match(profile.mute, request, request.host, _literal(request)):
         return decision._replace(muted=True)
     return decision
@@ -96,6 +114,31 @@ def decide(
 
 def refusal(reason: Reason, why: str, rule: Rule | None = None) -> Decision:
     return Decision(False, reason.value, rule.text if rule else "", why)
+
+
+def _check_use(
+    profile: Profile,
+    request: Request,
+    site: Site,
+    secrets: Sequence[Binding],
+    narrowing: Narrowing | None,
+    decision: Decision,
+) -> Decision | None:
+    """The objection to what the request would have the server do with the secret, if there is one."""
+    secret = next(secret for secret in secrets if secret.name == decision.secret)
+    if request.signed_chunks and secret.auth.kind == "aws":
+        return refusal(Reason.MALFORMED, _SIGNED_CHUNKS)
+    try:
+        reads = indirect_reads.of(request, secret)
+    except Invalid as error:
+        return refusal(Reason.MALFORMED, str(error))
+    for read in reads:
+        other = _decide(profile, read, site, secrets, narrowing, None)
+        if other.allowed and other.secret != secret.name:
+            other = refusal(Reason.NOT_ALLOWED, f'that is outside the send_to of the secret "{secret.name}"')
+        if not other.allowed:
+            return other._replace(why=f"it copies from a place that it may not read: {other.why}")
+    return None
 
 
 def _decide(
@@ -122,7 +165,7 @@ def _decide(
         if _path_decides(profile, request, secrets):
             return refusal(Reason.UNCLEAR_PATH, "the path has a dot segment, a backslash or the like")
         readings = [()]
-    allow, deny, secret_name = first = _read(profile, request, secrets, readings[0])
+    allow, deny, secret_name, certificate = first = _read(profile, request, secrets, readings[0])
     for reading in readings[1:]:
         other = _read(profile, request, secrets, reading)
         if _outcome(other) != _outcome(first):
@@ -136,36 +179,62 @@ def _decide(
     if not allow:
         return refusal(Reason.NOT_ALLOWED, "no rule allows it")
 
+    proxy = site.proxy if site.proxy and host not in site.hosts and not site.proxy.direct.names(host) else None
+    via = "direct" if site.proxy and not proxy else ""
     if host in site.hosts:
         addresses = (site.hosts[host],)
     elif is_address(host):
         addresses = (host,)
+    elif proxy:
+        if not profile.deny.address_ports.isdisjoint((None, request.port)) or (
+            narrowing and narrowing.needs_address(host)
+        ):
+            if addresses is not None and not addresses:
+                return refusal(Reason.FORBIDDEN_ADDRESS, _UNRESOLVED)
+        elif allow.exact or proxy.trust_addresses:
+            addresses, via = (), "proxy"
     passed, objection = [], None
     for address in addresses or ():
         if against := _check_address(profile, request, site, narrowing, allow, address, readings):
             objection = objection or against
         else:
             passed.append(address)
-    if objection and not passed:
+    if proxy and passed:
+        direct = [address for address in passed if within(address, proxy.direct.networks)]
+        passed, via = (direct, "direct") if direct else (passed, "proxy")
+    if objection and (not passed or via == "proxy"):  # The proxy may take any address that the name has.
         return objection
     if request.limit:
         return refusal(Reason.LIMIT, request.limit)
-    return Decision(True, "", allow.text, "", secret_name, tuple(passed))
+    return Decision(True, "", allow.text, "", secret_name, tuple(passed), False, certificate, via)
 
 
 def _read(profile: Profile, request: Request, secrets: Sequence[Binding], path: paths.Segments) -> _Reading:
     scheme, host, port, method = request[:4]
     verb = git.verb(method, path, request.query)
     methods = (verb, method) if verb else (method,)
-    chosen, best = "", None
-    for secret in secrets:
-        for table in secret.send_to.at(scheme, host, port):
-            if rule := table.match(methods, path):
-                rank = (-len(rule.path), not rule.exact, -len(rule.host), secret.name)
-                if best is None or rank < best:
-                    chosen, best = secret.name, rank
     allow = first_match(profile.allow.at(scheme, host, port), methods, path)
-    return _Reading(allow, _loose_match(profile.deny, request, host, path), chosen)
+    chosen = ["", ""]  # The best of the secrets that are headers, and of those that are certificates.
+    best: dict[bool, tuple[int, bool, int, str]] = {}
+    for secret in secrets:
+        tables = secret.send_to.at(scheme, host, port)
+        rules = [table.match(methods, path) for table in tables]
+        if tables and secret.auth.kind == "registry":
+            if not registries.is_api(path):
+                continue
+            # Every client first asks for /v2/, and a rule for that would cover all repositories.
+            if path == registries.PING and method == "GET" and (below := _below_ping(tables)):
+                rules, allow = [*rules, below], allow or _below_ping(profile.allow.at(scheme, host, port))
+        slot = secret.auth.kind == "mtls"
+        for rule in filter(None, rules):
+            rank = (-len(rule.path), not rule.exact, -len(rule.host), secret.name)
+            if slot not in best or rank < best[slot]:
+                chosen[slot], best[slot] = secret.name, rank
+    return _Reading(allow, _loose_match(profile.deny, request, host, path), *chosen)
+
+
+def _below_ping(tables: Sequence[PathTable]) -> Rule | None:
+    return next(filter(None, (table.first_below("GET", registries.PING) for table in tables)), None)
 
 
 def _loose_match(rules: RuleSet, request: Request, host: str, path: paths.Segments) -> Rule | None:
@@ -180,9 +249,9 @@ def _literal(request: Request) -> paths.Segments:
     return paths.segments(paths.normalise(request.path))
 
 
-def _outcome(reading: _Reading) -> str | None:
-    """None when denied, else the name of the secret."""
-    return reading.secret if reading.allow and not reading.deny else None
+def _outcome(reading: _Reading) -> tuple[str, str] | None:
+    """None when denied, else the names of the secrets."""
+    return (reading.secret, reading.certificate) if reading.allow and not reading.deny else None
 
 
 def _reach(rule: Rule) -> int:

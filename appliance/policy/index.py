@@ -34,6 +34,11 @@ class PathTable:
                     return by_method[""]
         return None
 
+    def first_below(self, method: str, path: paths.Segments) -> Rule | None:
+        """A rule that allows `method` somewhere below `path`. It looks through all rules of the table."""
+        found = (rules.get(method) or rules.get("") for own, rules in self._rules.items() if own[: len(path)] == path)
+        return next(filter(None, found), None)
+
     def then(self, later: "PathTable") -> "PathTable":
         """A table with the rules of both. It shares their entries, and where both have one, this table's is first."""
         both = PathTable()
@@ -55,7 +60,8 @@ class RuleSet:
     def __init__(self, rules: Iterable[Rule] = (), folded: bool = False) -> None:
         self._rules = tuple({rule.text: rule for rule in rules}.values())
         self._folded = folded
-        self.has_addresses = any(is_address(rule.host) for rule in self._rules)
+        self.address_ports = {rule.port for rule in self._rules if is_address(rule.host)}  # None stands for all.
+        self.has_addresses = bool(self.address_ports)
         self._recent: dict[tuple[str, str, int], tuple[PathTable, ...]] = {}
 
     def __iter__(self) -> Iterator[Rule]:
@@ -107,7 +113,8 @@ class _Union(RuleSet):
     def __init__(self, members: Sequence[RuleSet]) -> None:
         super().__init__()
         self._members = members
-        self.has_addresses = any(member.has_addresses for member in members)
+        self.address_ports = {port for member in members for port in member.address_ports}
+        self.has_addresses = bool(self.address_ports)
 
     def __iter__(self) -> Iterator[Rule]:
         return iter({rule.text: rule for member in self._members for rule in member}.values())

@@ -17,6 +17,11 @@ class Places:
     hosts: frozenset[str] = frozenset()
     networks: tuple[Network, ...] = ()
 
+    @classmethod
+    def of(cls, places: list[str | Network]) -> "Places":
+        hosts = frozenset(place for place in places if isinstance(place, str))
+        return cls(hosts, tuple(place for place in places if not isinstance(place, str)))
+
     def names(self, host: str) -> bool:
         return not self.hosts.isdisjoint(patterns(host))
 
@@ -34,6 +39,10 @@ class Narrowing:
         if self.deny.names(host):
             return False
         return not self.closed or self.allow.names(host) or bool(self.allow.networks)
+
+    def needs_address(self, host: str) -> bool:
+        """Whether a name that `permits_name` could still be refused for its address."""
+        return bool(self.deny.networks) or (self.closed and not self.allow.names(host))
 
     def permits_address(self, host: str, address: str) -> bool:
         if touches(address, self.deny.networks):
@@ -57,16 +66,13 @@ def _places(entries: list[str], field: str) -> Places:
     if len(entries) > MAX_ENTRIES:
         raise Invalid(f"{field} has at most {MAX_ENTRIES:,} entries", field=field)
     faults: list[Fault] = []
-    places = parse_each(_place, entries, field, faults)
+    places = parse_each(parse_place, entries, field, faults)
     if faults:
         raise Invalid(faults=faults)
-    return Places(
-        frozenset(place for place in places if isinstance(place, str)),
-        tuple(place for place in places if not isinstance(place, str)),
-    )
+    return Places.of(places)
 
 
-def _place(entry: str) -> str | Network:
+def parse_place(entry: str) -> str | Network:
     """A host pattern, or a range."""
     if "://" in entry:
         raise Invalid(f"{quoted(entry)} is a URL; give a host name, an address or a range")

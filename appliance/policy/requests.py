@@ -24,6 +24,8 @@ class Request(NamedTuple):
     placeholders: tuple[str, ...] = ()  # the secrets whose placeholders are in its headers
     overrides: tuple[str, ...] = ()  # methods that its headers ask the server to act on instead
     limit: str = ""  # the limit that it exceeds
+    copy_sources: tuple[str, ...] = ()  # its x-amz-copy-source headers
+    signed_chunks: bool = False  # its client has signed each chunk of the body for AWS
 
     @property
     def git(self) -> str:

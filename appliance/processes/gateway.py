@@ -1,24 +1,29 @@
 """The gateway process: the proxy, with the database as its source of grants and its sink for events."""
 
+import json
 import logging
 import socket
+import socketserver
 import threading
 
 from django.conf import settings
+from django.db import connection
 
 from appliance.audit import chain
 from appliance.audit.checkpoints import Signer
-from appliance.egress import grants
+from appliance.egress import connection_tests, grants, own_secrets
+from appliance.egress.models import Secret
 from appliance.errors import Invalid
 from appliance.gateway.contract import Event, Grant, Snapshot
 from appliance.gateway.keys import Keys
 from appliance.gateway.server import Gateway
-from appliance.policy import parse_narrowing
+from appliance.policy import Profile, parse_narrowing
 from appliance.sandboxes import host, queries, transitions, tripwire
 from appliance.sandboxes.models import BULKY, Sandbox
 from appliance.sandboxes.states import State
 from appliance.store import generation, notifications
 from appliance.store.transactions import snapshot, write_lock
+from appliance.unixsockets import short_name
 
 log = logging.getLogger(__name__)
 
@@ -43,6 +48,7 @@ class Source:
         catalog = grants.Catalog()
         granted = [_grant(one, catalog, self._denied.get(one.vm_id)) for one in running]
         self._denied = {grant.vm_id: grant.denied for grant in granted if grant}
+        login = own_secrets.of_section("proxy")
         return Snapshot(
             generation=current,
             lockdown=bool(grants.lockdown()),
@@ -50,6 +56,8 @@ class Source:
             trusted_cas=grants.trusted_cas(),
             own_ports=grants.own_ports(),
             grants=[grant for grant in granted if grant],
+            proxy=grants.proxy_section(),
+            proxy_login=login.for_gateway() if login else None,
         )
 
     def epoch(self) -> object:
@@ -107,12 +115,36 @@ def main() -> None:
     signing = threading.Thread(target=_sign, args=(Signer(settings.LAYOUT, keys.checkpoint), stopping), daemon=True)
     signing.start()
     threading.Thread(target=_prune, args=(stopping,), daemon=True).start()
+    _serve_tests(gateway)
     notifications.subscribe("generation", gateway.wake)
     notifications.listen("gateway")
     gateway.run()
     stopping.set()
     notifications.notify("checkpoint", "gateway")
     signing.join(5)
+
+
+def _serve_tests(gateway: Gateway) -> None:
+    """Start answering `connection_tests`. An answer has no part of the upstream's reply but its status."""
+
+    class Handler(socketserver.StreamRequestHandler):
+        def handle(self) -> None:
+            asked = json.loads(self.rfile.readline(1 << 16))
+            try:
+                secrets = [one.for_gateway() for one in Secret.objects.filter(name=asked["secret"], use="")]
+            finally:
+                connection.close()
+            grant = Grant("", "", asked["actor"], asked["token"], "", "", Profile(), secrets=secrets, purpose="test")
+            answer = gateway.test(grant, asked["method"], asked["url"], asked["rule"])._asdict()
+            del answer["body"]
+            self.wfile.write(json.dumps(answer).encode() + b"\n")
+
+    (path := connection_tests.address()).unlink(missing_ok=True)
+    with short_name(path) as name:
+        server = socketserver.ThreadingUnixStreamServer(name, Handler)
+    path.chmod(0o660)
+    server.daemon_threads = True
+    threading.Thread(target=server.serve_forever, args=(60,), name="tests", daemon=True).start()
 
 
 def _prune(stopping: threading.Event) -> None:

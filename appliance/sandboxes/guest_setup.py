@@ -6,15 +6,29 @@ from appliance.audit import chain
 from appliance.egress import grants
 from appliance.environment import host_settings
 from appliance.machines.guest import Guest, OldAgent
+from appliance.policy.hosts import authority
+from appliance.policy.secrets import AWS_STAND_IN
 from appliance.sandboxes.models import Sandbox
-
-# Programs treat these in ways of their own, so a connection to one would never reach the gateway.
 
 
 def placeholders(sandbox: Sandbox, profile: grants.Effective | None = None) -> dict[str, str]:
     """The variables that stand in for the sandbox's secrets."""
     secrets = grants.secrets(profile or grants.profile(sandbox.profile), sandbox.secrets)
     return {secret.env: sandbox.placeholder(secret.name) for secret in secrets if secret.env}
+
+
+def _aws_variables(sandbox: Sandbox, profile: grants.Effective) -> dict[str, str]:
+    """Return what AWS clients insist on before they send anything. A profile's or the work's own variables win."""
+    signers = [secret for secret in grants.secrets(profile, sandbox.secrets) if secret.auth.startswith("aws:")]
+    if not signers:
+        return {}
+    env = dict.fromkeys(("AWS_ACCESS_KEY_ID", "AWS_SECRET_ACCESS_KEY"), AWS_STAND_IN)
+    env |= dict.fromkeys(("AWS_REGION", "AWS_DEFAULT_REGION"), signers[0].region)
+    rules = [rule for secret in signers if secret.service == "s3" for rule in secret.binding.send_to if rule.exact]
+    endpoints = {f"{rule.scheme}://{authority(rule.host, rule.port, rule.scheme)}" for rule in rules}
+    if len(endpoints) == 1 and ".amazonaws.com" not in rules[0].host:
+        env["AWS_ENDPOINT_URL_S3"] = endpoints.pop()
+    return env
 
 
 def prepare(guest: Guest, sandbox: Sandbox) -> None:
@@ -28,10 +42,11 @@ def prepare(guest: Guest, sandbox: Sandbox) -> None:
 
 def _prepare(guest: Guest, sandbox: Sandbox, stand_ins: str | None) -> None:
     profile, image = grants.profile(sandbox.profile), sandbox.image_config
+    defaults = image.get("env", {}) | _aws_variables(sandbox, profile)
     guest.prepare(
         f"fh-{sandbox.id}",
         ca_pem=settings.LAYOUT.ca_certificate.read_text(),
-        env={**image.get("env", {}), **profile.env, **sandbox.env, **placeholders(sandbox, profile)},
+        env={**defaults, **profile.env, **sandbox.env, **placeholders(sandbox, profile)},
         files=profile.files,
         user=image.get("user") or None,
         cwd=_workdir(sandbox.workdir, image.get("workdir", "")),

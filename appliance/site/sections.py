@@ -1,4 +1,4 @@
-"""The parts of the configuration that are one value each: hosts, trusted CAs, mirrors, retention, SIEM and sign-in."""
+"""The parts of the configuration that are one value each: hosts, trusted CAs, the proxy, mirrors and so on."""
 
 import json
 import re
@@ -19,6 +19,7 @@ from appliance.audit import forwarding, retention
 from appliance.egress import includes, mirrors, own_secrets
 from appliance.errors import Fault, Forbidden, Invalid, NotFound
 from appliance.policy.hosts import is_address
+from appliance.policy.proxy import direct_entry, parse_proxy
 from appliance.sandboxes import outputs
 from appliance.store.models import Setting
 
@@ -71,11 +72,27 @@ def _siem(given: Value) -> Value:
     return siem
 
 
+def _proxy(given: Value) -> Value:
+    if not (proxy := parse_proxy(given)):
+        return {}
+    direct = list(dict.fromkeys(str(direct_entry(entry)) for entry in given.get("direct", ())))
+    return {name: value for name, value in (given | {"url": proxy.url, "direct": direct}).items() if value}
+
+
+_PROXY = schemas.record(
+    {
+        "url": {"type": "string", "maxLength": 300, "examples": ["http://proxy.corp.example:3128"]},
+        "secret": {**schemas.NAME, "description": "A basic: secret whose send_to is the proxy."},
+        "direct": schemas.array(schemas.STRING, 1000, description="Names, *.domains and ranges that skip the proxy."),
+        "trust_addresses": {**schemas.BOOLEAN, "description": "Names under a wildcard rule are not resolved either."},
+    }
+)
 _DAYS = schemas.integer(1, 36_500)
 
 SECTIONS = {
     "hosts": Section(schemas.mapping({"type": "string", "maxLength": 254}, schemas.STRING), _hosts),
     "trusted_cas": Section(schemas.mapping(schemas.NAME, {"type": "string", "maxLength": 2**18}, 100), _trusted_cas),
+    "proxy": Section(_PROXY, _proxy, by_entry=False),
     "mirrors": Section(mirrors.SCHEMA, mirrors.normalised),
     "retention": Section(
         schemas.record({"output_days": _DAYS, "audit_days": _DAYS}),

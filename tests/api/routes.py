@@ -80,6 +80,8 @@ ROUTES = {
     **_objects("agents", {"role": "coder"}),
     "GET profiles/{name}/explain/": Entry(anyone(), "coding", query={"url": "https://a.example"}),
     "PUT secrets/{name}/value/": Entry(admins(), "llm-key", {"value": "new"}),
+    "POST secrets/{name}/test/": Entry(admins(NO_VM), "llm-key"),  # No gateway runs either.
+    "POST site/proxy/test/": Entry(admins(409)),
     "POST users/{name}/password/": Entry(admins(), "spare-users"),
     "GET agents/{name}/reach/": Entry(staff(), "ci-bot"),
     "GET tokens/": Entry(anyone()),
@@ -90,6 +92,7 @@ ROUTES = {
     "GET site/export/": Entry(staff()),
     **_section("hosts", {"a.example": "10.0.0.1"}),
     **_section("trusted_cas", {}),
+    **_section("proxy", {"url": "http://proxy.example:3128"}),
     **_section("mirrors", {"npm": {"url": "https://a.example/"}}),
     **_section("retention", {"output_days": 1}),
     **_section("siem", {"host": "localhost"}),

@@ -28,7 +28,7 @@ class Scene:
         """Every page that can be asked for, by a name for its picture."""
         task, sandbox = f"tasks/{self.task}/", f"sandboxes/{self.sandbox}/"
         lists = ("tasks", "sandboxes", "denials", "audit", "profiles", "secrets", "roles", "agents", "users", "images")
-        settings = ("hosts", "trusted-cas", "mirrors", "retention", "siem", "sign-in", "file")
+        settings = ("hosts", "trusted-cas", "proxy", "mirrors", "retention", "siem", "sign-in", "file")
         return {
             "overview": "",
             **{name: f"{name}/" for name in (*lists, "uploads", "snapshots", "settings", "account")},

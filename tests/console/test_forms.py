@@ -16,7 +16,7 @@ from tests.upstreams import Authority
 VALUE = "sk-typed-in-a-form"
 EDITORS = [
     *("profiles/coding/edit/", "secrets/llm-key/edit/", "roles/coder/edit/", "agents/ci-bot/edit/"),
-    *(f"settings/{name}/" for name in ("hosts", "mirrors", "retention", "siem", "sign-in")),
+    *(f"settings/{name}/" for name in ("hosts", "proxy", "mirrors", "retention", "siem", "sign-in")),
 ]
 
 

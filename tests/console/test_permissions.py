@@ -34,7 +34,7 @@ NEEDS = {
     "denial-allow denial-mute denial-dismiss profile-new profile-edit profile-delete": "profiles.manage",
     "profiles profile profile-test profile-new-test": f"{VIEW} profiles.manage",
     "secrets secret": f"{VIEW} secrets.manage",
-    "secret-new secret-edit secret-rotate secret-delete": "secrets.manage",
+    "secret-new secret-test secret-edit secret-rotate secret-delete": "secrets.manage",
     "roles role users user": f"{VIEW} access.manage",
     "agents agent": f"{VIEW} access.manage work.contain",
     "role-new role-edit role-delete agent-new agent-edit agent-delete token-new "
@@ -47,7 +47,8 @@ NEEDS = {
     "settings-hosts settings-trusted_cas settings-mirrors settings-retention settings-siem settings-sign_in": (
         f"{VIEW} site.manage"
     ),
-    "settings-distrust settings-file": "site.manage",
+    "settings-distrust settings-file proxy-test": "site.manage",
+    "settings-proxy": f"{VIEW} site.manage",
     "settings-download": VIEW,
     "uploads": f"tasks.submit images.manage work.contain {WORK}",
     "upload-delete": "tasks.submit images.manage work.contain",

@@ -2,7 +2,6 @@
 
 import pytest
 
-from appliance import schemas
 from appliance.access import roles
 from appliance.egress import grants, own_secrets, secrets
 from appliance.egress.models import Secret
@@ -16,10 +15,7 @@ PASSWORD = "pr0xy-7c1e9a40"
 
 
 @pytest.fixture(autouse=True)
-def login(admin, gateway_keys, monkeypatch):
-    if "proxy" not in sections.SECTIONS:
-        schema = schemas.record({"url": schemas.STRING, "secret": schemas.NAME})
-        monkeypatch.setitem(sections.SECTIONS, "proxy", sections.Section(schema, by_entry=False))
+def login(admin, gateway_keys):
     secrets.save(admin, "login", LOGIN, value=PASSWORD)
 
 

@@ -123,9 +123,9 @@ class Rig(contextlib.ExitStack):
         self.change(hosts={**self.snapshot.hosts, name: "127.0.0.1"})
         return server
 
-    def secret(self, *send_to, name="key", auth="bearer", value=KEY):
-        sealed = seal(self.keys.seal_public_key, name, auth, send_to, value)
-        return Secret(name, auth, send_to, sealed, f"placeholder-{uuid.uuid4().hex}")
+    def secret(self, *send_to, name="key", auth="bearer", value=KEY, **options):
+        sealed = seal(self.keys.seal_public_key, name, auth, send_to, value, options)
+        return Secret(name, auth, send_to, sealed, f"placeholder-{uuid.uuid4().hex}", options)
 
     def sandbox(self, *allow, deny=(), mute=(), networks=(), **fields):
         id = uuid.uuid4().hex[:20]

@@ -3,14 +3,15 @@
 from typing import Any
 
 from django.urls import path
+from rest_framework.serializers import BooleanField, CharField, IntegerField, Serializer
 
 from appliance import schemas
 from appliance.access.callers import Caller
 from appliance.access.changes import Change
 from appliance.access.permissions import SOME_SECRET
-from appliance.egress import explain, lockdown, profiles, secrets
+from appliance.egress import connection_tests, explain, lockdown, profiles, secrets
 from appliance.schemas import BOOLEAN, INTEGER, STRING, TIME
-from webui.api.base import Request, Response, View, describe
+from webui.api.base import Request, Response, View, describe, slot
 from webui.api.resources import NOTICE, VERSION, Resource, routes
 
 
@@ -47,11 +48,15 @@ ANSWER = schemas.complete(
     {
         "verdict": {"type": "string", "enum": ["allowed", "denied"]},
         **dict.fromkeys(("profile", "reason", "why", "rule", "secret", "method", "scheme", "host", "path"), STRING),
+        "certificate": {**STRING, "description": "The mtls secret that is presented, which may be beside `secret`."},
+        "credential": {**STRING, "description": "What the upstream gets of them, in words."},
+        "via": {**STRING, "description": "`proxy` or `direct`, for a request that is allowed."},
         "port": INTEGER,
         "muted": BOOLEAN,
         "notes": schemas.array(STRING),
     }
 )
+TEST = schemas.record({"url": {"type": "string", "maxLength": 8192}})
 SWITCH = schemas.record({"on": BOOLEAN, "why": schemas.DESCRIPTION}, required=["on"])
 LOCKDOWN = schemas.complete({"on": BOOLEAN, "by": STRING, "why": STRING, "at": schemas.nullable(TIME)})
 SWITCHED = schemas.complete({**LOCKDOWN["properties"], "notice": NOTICE})
@@ -64,6 +69,31 @@ class SecretValue(View):
         body = self.body(VALUE)
         secret = secrets.set_value(request.caller, name, body["value"], body.get("version"))
         return Response(SECRETS.saved(secret, secrets.value_warnings(body["value"])))
+
+
+class TestSerializer(Serializer):
+    ok = BooleanField()
+    summary = CharField(help_text="What happened, in a sentence.")
+    url = CharField()
+    status = IntegerField(allow_null=True, help_text="The host's, if it answered.")
+    error = CharField(help_text="The code of the gateway's failure or denial, if there was one.")
+    event = IntegerField(allow_null=True)
+
+
+class SecretTest(View):
+    @describe("Make one real request with a secret", body=TEST, reply=TestSerializer(), needs=("secrets.manage",))
+    def post(self, request: Request, name: str) -> Response:
+        """A recorded GET of `url`, by default the first place in `send_to`. Your role must have the secret."""
+        with slot(request.caller):
+            return self.reply(connection_tests.of_secret(request.caller, name, **self.body(TEST)))
+
+
+class ProxyTest(View):
+    @describe("Make one real request through the proxy", body=TEST, reply=TestSerializer(), needs=("site.manage",))
+    def post(self, request: Request) -> Response:
+        """A recorded GET of `url`. Without one, it only checks that the proxy answers and takes the login."""
+        with slot(request.caller):
+            return self.reply(connection_tests.of_proxy(request.caller, **self.body(TEST)))
 
 
 class Explain(View):
@@ -89,5 +119,7 @@ urlpatterns = [
     path("profiles/<str:name>/explain/", Explain.as_view()),
     *routes(SECRETS, "secrets.manage"),
     path("secrets/<str:name>/value/", SecretValue.as_view()),
+    path("secrets/<str:name>/test/", SecretTest.as_view()),
+    path("site/proxy/test/", ProxyTest.as_view()),
     path("lockdown/", Lockdown.as_view()),
 ]

@@ -15,7 +15,11 @@ from webui.api.base import PAGE_QUERY, Request, Response, View, cut_page, descri
 
 VERSION = schemas.integer(0, 2**32, description="The version that you read. If it has moved since, the answer is 409.")
 NOTICE = {"type": "string", "description": "Empty, unless it was so already: it then says who was first."}
-WARNINGS = {"type": "array", "items": schemas.STRING, "description": "What is accepted, but is probably a mistake."}
+WARNINGS: schemas.Schema = {
+    "type": "array",
+    "items": schemas.STRING,
+    "description": "What is accepted, but is probably a mistake.",
+}
 
 
 @dataclass(frozen=True)

@@ -22,7 +22,7 @@ FORK = schemas.record({"count": lifecycle.FORK_COUNT, "timeout": _OWN_TIMEOUT})
 
 
 class SandboxSerializer(shared.WorkSerializer):
-    parent = TextOrNull()
+    parent = TextOrNull()  # type: ignore[assignment]  # A serializer's fields are no attributes.
     network = Plain({"type": "object"}, source="narrowing")
     on_timeout = CharField()
     snapshot_mib = IntegerField()

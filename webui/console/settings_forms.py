@@ -99,6 +99,28 @@ class Hosts(Section):
         super().place(replace(fault, field=f"hosts.{fault.field}") if known else fault)
 
 
+class Proxy(Section):
+    TITLE = "Proxy"
+    ABOUT = "What the gateway allows goes through this proxy, except to the names in Hosts and those listed here."
+    DEPENDENTS = {"url": ["direct"]}
+
+    url = forms.text("URL", "Empty: every host is dialled directly.", "http://proxy.corp.example:3128", code=True)
+    secret = forms.choice(
+        "Login", "A Basic secret that is sent to the proxy. Set its value after you choose it here.", False
+    )
+    direct = forms.Lines("Dialled directly", "One name, *.domain or range to a line.", "*.corp.example")
+    trust_addresses = forms.switch(
+        "Leave addresses to the proxy", "For sites with no outside DNS: names under a wildcard rule are not checked."
+    )
+
+    def __init__(self, request: Request, value: dict[str, Any]) -> None:
+        super().__init__(request, value)
+        self.offer("secret", grants.secret_names(), "None")
+
+    def document(self) -> dict[str, Any]:
+        return self.given("url", "secret", "direct", "trust_addresses") if self.cleaned_data["url"] else {}
+
+
 class Mirrors(Section):
     TITLE = "Mirrors"
     ABOUT = "These make up the built-in profile registries, and set up the package managers in each VM that has it."
@@ -192,6 +214,7 @@ class SignIn(Section):
 
 FORMS: dict[str, type[Section]] = {
     "hosts": Hosts,
+    "proxy": Proxy,
     "mirrors": Mirrors,
     "retention": Retention,
     "siem": Siem,

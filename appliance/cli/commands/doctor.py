@@ -57,6 +57,7 @@ def _examine(layout: Layout) -> tuple[str, bool]:
         from appliance import health
 
         found = health.check()
+        proxy = _test_proxy() if found.processes.get("gateway") else None
     if set(found.ailments.values()) == {health.NOT_RUNNING}:
         print(f"The appliance in {layout.root} is not running.")
         return "", True
@@ -66,7 +67,21 @@ def _examine(layout: Layout) -> tuple[str, bool]:
         print(f"  NOT READY: {problem}")
     if not all(found.processes.values()):
         print("  A process's log is in `journalctl -u fumehood-NAME`, or in the output of `fumehood up`.")
-    return found.host.runtime if found.host else "", not found.problems
+    if proxy:
+        print(printable(f"  {'Proxy' if proxy[0] else 'PROXY'}: {proxy[1]}"))
+    return found.host.runtime if found.host else "", not found.problems and (not proxy or proxy[0])
+
+
+def _test_proxy() -> tuple[bool, str] | None:
+    """Return whether the site's proxy works and what was seen, or None if the site has none."""
+    from appliance.access.callers import Caller
+    from appliance.egress import connection_tests, grants
+
+    try:
+        outcome = connection_tests.of_proxy(Caller.system()) if grants.proxy() else None
+    except Problem as error:
+        return False, str(error)
+    return (outcome.ok, outcome.summary) if outcome else None
 
 
 def _chosen() -> str:

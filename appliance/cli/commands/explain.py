@@ -16,7 +16,7 @@ def explain(
     secret: Annotated[list[str] | None, typer.Option(help="A secret of the work. Else all that you can see.")] = None,
     as_json: Annotated[bool, typer.Option("--json", help="Print the answer as JSON.")] = False,
 ) -> None:
-    """Say what the gateway would decide for a request, by which rule, and with which secret."""
+    """Say what the gateway would decide for a request, by which rule, which way and with which secret."""
     if len(request) > 2:
         raise Invalid("give one URL, and at most a method before it")
     method, url = ["GET", *request][-2:]
@@ -26,7 +26,9 @@ def explain(
         return
     typer.secho(answer["verdict"], fg="green" if answer["verdict"] == "allowed" else "red", bold=True)
     reason = answer["reason"] and f"{answer['reason']} ({answer['why']})"
-    lines = [("reason", reason), ("rule", answer["rule"]), ("secret", answer["secret"])]
+    secrets = ", ".join(filter(None, [answer["secret"], answer.get("certificate")]))
+    lines = [("reason", reason), ("rule", answer["rule"]), ("secret", secrets), ("sends", answer.get("credential"))]
+    lines += [("way", {"proxy": "through the site's proxy", "direct": "direct"}.get(answer.get("via")))]
     lines += [("muted", "yes" * answer["muted"]), *(("note", note) for note in answer["notes"])]
     for label, text in lines:
         if text:

@@ -4,16 +4,18 @@ import codecs
 import getpass
 import re
 import sys
+from typing import Annotated
 
 import typer
 
 from appliance.cli.printing import moment, print_table
 from appliance.cli.remote import connect, segment
 from appliance.errors import Invalid
+from appliance.logs import printable
 
 _MOST_READ = 2**17  # Well over the longest value, so that the appliance is the one to name the limit.
 
-secret = typer.Typer(no_args_is_help=True, help="Set and list the secrets that the gateway adds to requests.")
+secret = typer.Typer(no_args_is_help=True, help="Set, test and list the secrets that the gateway adds to requests.")
 
 
 def decode(data: bytes) -> str:
@@ -35,6 +37,17 @@ def set_value(name: str) -> None:
     print(f'secret "{name}" is set; it goes only to {", ".join(reply["send_to"])}')
     for warning in reply.get("warnings", ()):
         print(f"fumehood: warning: {warning}", file=sys.stderr)
+
+
+@secret.command("test")
+def test(
+    name: str, url: Annotated[str, typer.Argument(help="By default, the first place in its send_to.")] = ""
+) -> None:
+    """Have the gateway make one real, recorded GET with a secret. It exits with 1 if that fails."""
+    outcome = connect().post(f"secrets/{segment(name)}/test/", {"url": url}, timeout=None)
+    event = f" (event {outcome['event']})" if outcome["event"] else ""
+    print(printable(f"{'ok' if outcome['ok'] else 'FAILED'}: {outcome['url']}: {outcome['summary']}{event}"))
+    raise typer.Exit(0 if outcome["ok"] else 1)
 
 
 @secret.command("list")

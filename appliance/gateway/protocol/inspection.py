@@ -13,6 +13,7 @@ MAX_PATH = 8192
 _CONNECT = re.compile(rb"CONNECT ([^\x00-\x20\x7f]+) HTTP/1\.[01]\r\n")
 _ABSOLUTE = re.compile(rb"(https?)://([^/?]*)(.*)", re.IGNORECASE)
 _OVERRIDES = frozenset({b"x-http-method-override", b"x-http-method", b"x-method-override"})
+_COPY_SOURCE, _CONTENT_HASH = b"x-amz-copy-source", b"x-amz-content-sha256"
 
 
 class Destination(NamedTuple):
@@ -76,7 +77,15 @@ def inspect(head: RequestHead, to: Destination, placeholders: tuple[str, ...] = 
         if len(methods) > 1 or not all(method.isalpha() and len(method) < 20 for method in methods):
             raise Malformed("its headers override the method in more than one way, or with no method")
         overrides = tuple(method.decode() for method in methods)
-    return Request(to.scheme, to.host, to.port, head.method, path, query, "", mismatch, placeholders, overrides), target
+    request = Request(to.scheme, to.host, to.port, head.method, path, query, "", mismatch, placeholders, overrides)
+    if _COPY_SOURCE in head.values or _CONTENT_HASH in head.values:
+        sources = tuple(
+            line.partition(b":")[2].decode(errors="replace") for key, line in head.lines if key == _COPY_SOURCE
+        )
+        request = request._replace(
+            copy_sources=sources, signed_chunks=b"STREAMING-AWS4" in head.values.get(_CONTENT_HASH, b"")
+        )
+    return request, target
 
 
 def wants_websocket(head: RequestHead) -> bool:

@@ -39,9 +39,9 @@ class Mask:
 
 
 class Redaction(NamedTuple):
-    """What applies on a host and port to which a secret is bound."""
+    """What applies on a host and port to which a secret is bound, and to plain HTTP that carries the proxy's login."""
 
-    removed: frozenset[bytes]  # keys of the client's headers
+    removed: frozenset[bytes]  # keys of the client's headers; none if no secret is bound
     mask: Mask
 
 

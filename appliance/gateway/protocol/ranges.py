@@ -58,7 +58,7 @@ class RangeRequest:
 
     def __init__(self, head: RequestHead, mask: Mask) -> None:
         """Rewrites `head` to ask for the wider range. For several ranges or a faulty one, it asks for the whole."""
-        self._mask, self._margin, self._method = mask, mask.longest - 1, head.method
+        self._margin, self._method = mask.longest - 1, head.method
         self._range: Range | None = None
         name = next(name for name in HEADERS if name in head.values)
         # Other units, such as an API's `items=0-9`, and the range that an upload names, are the server's business.
@@ -68,23 +68,23 @@ class RangeRequest:
             if self._range:
                 head.add(name.title(), self._range.widened(self._margin))
 
-    def answer(self, reply: ResponseHead, body: Body) -> tuple[Masker, Body]:
+    def answer(self, reply: ResponseHead, body: Body, mask: Mask) -> tuple[Masker, Body]:
         """Rewrites `reply` for the range that was asked. Returns its masker, and the framing for the guest.
 
         Raises Failure for a part that lacks the margins.
         """
         content_range = reply.values.get(b"content-range", b"")
         if reply.status >= 300:
-            return Masker(self._mask), body
+            return Masker(mask), body
         part = _CONTENT_RANGE.fullmatch(content_range)
         if not (part and self._range):
             in_bytes = content_range.lower().startswith(b"bytes")
             if in_bytes or (reply.status == 206 and (self._range or not content_range)):
                 raise Failure("uncheckable_reply", _UNCHECKABLE)
-            return Masker(self._mask), body
+            return Masker(mask), body
         start, end, total = int(part[1]), int(part[2]), None if part[3] == b"*" else int(part[3])
         if reply.status != 206 and start == 0 and end + 1 == total:  # The whole, with a needless header.
-            return Masker(self._mask), body
+            return Masker(mask), body
         first, last = self._deliverable(self._range, start, end, total)
         size = max(0, last - first + 1)
         reply.remove(b"content-range", b"content-length", *_DIGESTS)
@@ -97,7 +97,7 @@ class RangeRequest:
         else:
             raise Failure("uncheckable_reply", _UNCHECKABLE)
         whole = 0 if self._method == "HEAD" else end - start + 1
-        return TrimmingMasker(self._mask, first - start, size, whole), Sized(size)
+        return TrimmingMasker(mask, first - start, size, whole), Sized(size)
 
     def _deliverable(self, asked: Range, start: int, end: int, total: int | None) -> tuple[int, int]:
         """The first and last byte that were asked for and have both margins. A server may send less than was asked."""

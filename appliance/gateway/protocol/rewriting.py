@@ -1,5 +1,7 @@
 """Writes the head that goes to the upstream, and the one that goes back to the guest."""
 
+from collections.abc import Sequence
+
 from appliance.gateway.protocol.bodies import Body, Sized
 from appliance.gateway.protocol.heads import Head, RequestHead, ResponseHead
 from appliance.gateway.protocol.masking import Redaction
@@ -16,24 +18,26 @@ _STEERING = frozenset(
 _NOT_TO_UPSTREAM = _PER_HOP | _STEERING | {b"host", b"proxy-authorization", b"http2-settings"}
 _NOT_TO_UPSTREAM_WHEN_REDACTED = _NOT_TO_UPSTREAM | {b"accept-encoding"}
 # An upstream must not pose as the gateway, nor send clients to HTTP/3, which goes nowhere.
-_NOT_TO_GUEST = _PER_HOP | {b"x-fumehood-reason", b"x-fumehood-error", b"alt-svc"}
+_NOT_TO_GUEST = _PER_HOP | {b"x-fumehood-reason", b"x-fumehood-error", b"alt-svc", b"proxy-authenticate"}
 _NOT_TO_GUEST_WHEN_REDACTED = _NOT_TO_GUEST | {b"set-cookie", b"set-cookie2"}
-_NOT_ENCODED = frozenset({b"identity", b""})
 UPGRADE, CLOSE = b"Connection: Upgrade\r\nUpgrade: websocket", b"Connection: close"
 
 
-def for_upstream(
-    head: RequestHead, target: bytes, host: bytes, redaction: Redaction | None, secret: bytes | None, hop: bytes
-) -> bytes:
-    """`secret` is the credential's header, and `hop` is UPGRADE, CLOSE or empty."""
-    lines = [b"%b %b HTTP/1.1\r\nHost: %b" % (head.method.encode(), target, host)]
+def forwarded(head: RequestHead, redaction: Redaction | None) -> list[bytes]:
+    """Returns the guest's own header lines that the upstream gets."""
     dropped = _with_named(_NOT_TO_UPSTREAM_WHEN_REDACTED if redaction else _NOT_TO_UPSTREAM, head)
     removed = redaction.removed if redaction else ()
-    lines += [line for key, line in head.lines if not (key in dropped or key in removed)]
+    return [line for key, line in head.lines if not (key in dropped or key in removed)]
+
+
+def for_upstream(
+    head: RequestHead, target: bytes, host: bytes, redaction: Redaction | None, added: Sequence[bytes], hop: bytes
+) -> bytes:
+    """`added` has the credentials' header lines, and `hop` is UPGRADE, CLOSE or empty."""
+    lines = [b"%b %b HTTP/1.1\r\nHost: %b" % (head.method.encode(), target, host), *forwarded(head, redaction)]
     if redaction:
         lines.append(b"Accept-Encoding: identity")
-    if secret:
-        lines.append(secret)
+    lines += added
     if b"transfer-encoding" in head.values:
         lines.append(b"Transfer-Encoding: chunked")
     elif b"content-length" in head.values:
@@ -44,7 +48,7 @@ def for_upstream(
 
 
 def for_guest(head: ResponseHead, body: Body, redaction: Redaction | None, chunked: bool, close: bool) -> bytes:
-    dropped = _with_named(_NOT_TO_GUEST_WHEN_REDACTED if redaction else _NOT_TO_GUEST, head)
+    dropped = _with_named(_NOT_TO_GUEST_WHEN_REDACTED if redaction and redaction.removed else _NOT_TO_GUEST, head)
     theirs = b"\r\n".join([head.phrase, *[line for key, line in head.lines if key not in dropped]])
     lines = [b"HTTP/1.1 %d %b" % (head.status, redaction.mask.apply(theirs) if redaction else theirs)]
     if chunked:
@@ -54,11 +58,6 @@ def for_guest(head: ResponseHead, body: Body, redaction: Redaction | None, chunk
     if close or head.status == 101:
         lines.append(UPGRADE if head.status == 101 else CLOSE)
     return b"\r\n".join(lines) + b"\r\n\r\n"
-
-
-def is_encoded(head: ResponseHead, body: Body) -> bool:
-    """Whether the body is compressed or otherwise encoded, so that a secret in it would not be found."""
-    return not (body.done or _NOT_ENCODED.issuperset(head.tokens(b"content-encoding")))
 
 
 def _with_named(dropped: frozenset[bytes], head: Head) -> frozenset[bytes]:

@@ -1,61 +1,18 @@
 """Secrets: where each may go and who may use it. A value is typed once and never shown."""
 
 from functools import partial
-from typing import Any
 
 from django.http import HttpResponseBase
 from django.urls import path, reverse
 
 from appliance.access.permissions import ONE_SECRET, SOME_SECRET
 from appliance.audit import summaries
-from appliance.egress import secrets
-from appliance.egress.models import Secret
-from webui.console import flows, forms, paging, usage
+from appliance.egress import own_secrets, secrets
+from appliance.egress.connection_tests import of_secret, usual_url
+from webui.console import connection_tests, flows, paging, usage
 from webui.console.navigation import NEEDS
-from webui.console.pages import FORM, Request, done, page, show
-
-_SCHEMES = {"bearer": "Bearer token", "basic": "Basic, with a username", "header": "A header that I name"}
-
-
-class SecretForm(flows.Named):
-    PLACES = {"auth": "auth_name"}
-
-    value = forms.secret("Value", "It is sealed to the gateway's key, and never shown again.")
-    send_to = forms.Lines(
-        "Send to", "The only places that get it, one rule to a line.", "https://llm.corp.example/v1/", required=True
-    )
-    scheme = forms.choice("Sent as")
-    auth_name = forms.text("Username or header", "Not needed for a bearer token.", code=True)
-    env = forms.text(
-        "Placeholder variable",
-        "For clients that insist on a key: it gets a worthless one.",
-        "OPENAI_API_KEY",
-        code=True,
-    )
-
-    def __init__(self, request: Request, secret: Secret | None) -> None:
-        super().__init__(request, secret)
-        self.offer("scheme", _SCHEMES)
-        if secret:
-            self.fields["value"].required = False
-            self.fields["value"].help_text = "Needed if you change where or how it is sent. Else leave it empty."
-
-    def spread(self, document: dict[str, Any]) -> dict[str, Any]:
-        scheme, _, name = document.get("auth", "bearer").partition(":")
-        return {**document, "scheme": scheme, "auth_name": name}
-
-    def clean(self) -> None:
-        if self.cleaned_data.get("scheme") == "bearer" and self.is_typed("auth_name"):
-            self.add_error("auth_name", 'a bearer token has no username or header; change "Sent as", or empty this')
-
-    def document(self) -> dict[str, Any]:
-        typed = self.cleaned_data
-        auth = "bearer" if typed["scheme"] == "bearer" else f"{typed['scheme']}:{typed['auth_name']}"
-        return {"auth": auth, **{field: typed[field] for field in ("description", "send_to", "env")}}
-
-
-class Rotation(flows.Versioned):
-    value = forms.secret("New value", "It is never shown again.")
+from webui.console.pages import FORM, WRITE, Request, done, page, show
+from webui.console.secret_form import TABS, SecretForm, value_field
 
 
 @page(*NEEDS["secrets"])
@@ -68,16 +25,20 @@ def index(request: Request) -> HttpResponseBase:
 def detail(request: Request, name: str) -> HttpResponseBase:
     caller = request.caller
     secret = secrets.get(caller, name)
+    may_test = caller.can("site.manage") if secret.use else caller.role.may_use("secret", name)
+    trial = connection_tests.OfProxy() if secret.use else connection_tests.OfSecret(initial={"url": usual_url(secret)})
     return show(
         request,
         "secret",
         secret=secret,
         may_set=caller.can(ONE_SECRET + name),
+        trial=trial if may_test and secret.has_value and caller.can("secrets.manage") else None,
+        test_url=reverse("console:secret-test", args=[name]),
         last_used=summaries.secrets_last_used().get(name),
         reached=usage.reached(request, secret=name, verdict="allowed"),
         since=usage.since("secret", secret),
         roles=usage.roles_with("secret", name),
-        others=list(secrets.uses("secret", name)),
+        others=[*secrets.uses("secret", name), *own_secrets.uses("secret", name)],
         history=usage.history(caller, secret.subject),
     )
 
@@ -97,14 +58,20 @@ def edit(request: Request, name: str = "") -> HttpResponseBase:
         flows.warn(request, change.warnings)
         return response
 
-    return flows.fill(request, form, save, "secret_form", secret=secret)
+    return flows.fill(request, form, save, "secret_form", secret=secret, tabs=TABS)
+
+
+@page("secrets.manage", methods=WRITE)
+def test(request: Request, name: str) -> HttpResponseBase:
+    return connection_tests.run(request, partial(of_secret, request.caller, name))
 
 
 @page(SOME_SECRET, methods=FORM)
 def rotate(request: Request, name: str) -> HttpResponseBase:
     request.caller.require_secret(name)
     secret = secrets.get(request.caller, name)
-    form = Rotation.of(request, secret)
+    form = flows.Versioned.of(request, secret)
+    form.fields["value"] = value_field(secret.auth, "New value")
 
     def action() -> HttpResponseBase:
         secrets.set_value(request.caller, name, form.cleaned_data["value"], form.cleaned_data["version"])
@@ -136,6 +103,7 @@ urlpatterns = [
     path("secrets/_new/", edit, name="secret-new"),
     path("secrets/<name>/", detail, name="secret"),
     path("secrets/<name>/edit/", edit, name="secret-edit"),
+    path("secrets/<name>/test/", test, name="secret-test"),
     path("secrets/<name>/rotate/", rotate, name="secret-rotate"),
     path("secrets/<name>/delete/", delete, name="secret-delete"),
 ]

@@ -10,12 +10,13 @@ from django.urls import path, reverse
 from appliance import __version__, health, schemas
 from appliance.audit import forwarding
 from appliance.egress import lockdown
+from appliance.egress.connection_tests import of_proxy
 from appliance.errors import Conflict, Invalid, NotFound
 from appliance.site import apply, export, sections
 from webui import downloads
-from webui.console import differences, flows, paging, settings_forms, wording
+from webui.console import connection_tests, differences, flows, paging, settings_forms, wording
 from webui.console.navigation import NEEDS
-from webui.console.pages import FORM, Request, done, page, show
+from webui.console.pages import FORM, WRITE, Request, done, page, show
 
 _SEES = ("config.view", "site.manage")
 _CAS = "trusted_cas"
@@ -40,8 +41,15 @@ def section(request: Request, name: str) -> HttpResponseBase:
         return flows.saved(request, change, f"settings-{name}")
 
     sending = name == "siem" and forwarding.destination()
-    state = {"forwarding": forwarding.status(), "backlog": forwarding.backlog()} if sending else {}
+    state: dict[str, Any] = {"forwarding": forwarding.status(), "backlog": forwarding.backlog()} if sending else {}
+    if name == "proxy" and form.current and caller.can("site.manage"):
+        state = {"trial": connection_tests.OfProxy(auto_id="test_%s"), "test_url": reverse("console:proxy-test")}
     return flows.fill(request, form, save, "settings_section", tab=name, **state)
+
+
+@page("site.manage", methods=WRITE)
+def test_proxy(request: Request) -> HttpResponseBase:
+    return connection_tests.run(request, lambda url: of_proxy(request.caller, url))
 
 
 @page(*_SEES, methods=FORM)
@@ -157,6 +165,7 @@ urlpatterns = [
     path("settings/lockdown/lift/", switch_lockdown, {"on": False}, name="lockdown-lift"),
     path("settings/trusted-cas/", authorities, name="settings-trusted_cas"),
     path("settings/trusted-cas/<name>/remove/", distrust, name="settings-distrust"),
+    path("settings/proxy/test/", test_proxy, name="proxy-test"),
     path("settings/file/", site_file, name="settings-file"),
     path("settings/file/download/", download, name="settings-download"),
     *(
