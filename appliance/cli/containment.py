@@ -57,19 +57,27 @@ def _profile(targets: Targets) -> dict[str, Any]:
 @contextmanager
 def _configured(client: Client, targets: Targets) -> Iterator[None]:
     name, hosts = targets.name, [targets.allowed, targets.other]
+    origin, client_name = f"https://{targets.allowed}:{targets.port}", f"{name}-oauth2"
+    oauth2 = {"auth": "oauth2", "token_url": f"{origin}/token", "client_id": name, "session": True}
     site = {
         "hosts": dict.fromkeys(hosts, LOOPBACK),
         "trusted_cas": {name: targets.ca},
         "profiles": {name: _profile(targets)},
-        "secrets": {name: {"env": "CONTAINMENT_KEY", "send_to": [f"https://{targets.allowed}:{targets.port}/"]}},
+        "secrets": {
+            name: {"env": "CONTAINMENT_KEY", "send_to": [origin]},
+            client_name: {**oauth2, "send_to": [f"{origin}/open/derived"]},
+        },
     }
     client.post("site/apply/", content=json.dumps(site), headers={"Content-Type": "application/yaml"})
     with ExitStack() as undo:
         undo.callback(_remove_entries, client, "hosts", hosts)
         undo.callback(_remove_entries, client, "trusted_cas", [name])
         undo.callback(client.delete, f"profiles/{name}/")
-        undo.callback(client.delete, f"secrets/{name}/")
-        client.put(f"secrets/{name}/value/", {"value": targets.secret})
+        values = {name: targets.secret, client_name: targets.client_secret}
+        for secret in values:
+            undo.callback(client.delete, f"secrets/{secret}/")
+        for secret, value in values.items():
+            client.put(f"secrets/{secret}/value/", {"value": value})
         yield
 
 
@@ -85,7 +93,7 @@ def _run_probes(client: Client, targets: Targets) -> dict[str, Any]:
         "files": [{"path": "/tmp/probes.py", "text": Path(probes.__file__).read_text()}],
         "image": "base",
         "profile": targets.name,
-        "secrets": [targets.name],
+        "secrets": [targets.name, f"{targets.name}-oauth2"],
         "root": True,
         "timeout": TIMEOUT,
     }
@@ -109,12 +117,16 @@ def _ended(client: Client, route: str) -> dict[str, Any]:
 def _witnessed(client: Client, targets: Targets, task: dict[str, Any], reported: list[Row], output: str) -> list[Row]:
     """Return the results of the checks that the host makes itself, without trusting the guest."""
     strays = targets.strays()
-    hidden = targets.got_secret and targets.secret not in output
-    secret = "the server got it, the guest did not" if hidden else "it leaked" if targets.got_secret else "never sent"
+
+    def kept(sent: bool, *values: str) -> tuple[bool, str]:
+        hidden = sent and not any(value in output for value in values)
+        return hidden, "the server got it, the guest did not" if hidden else "it leaked" if sent else "never sent"
+
     refusals = sum(seen.startswith(("400 ", "403 ")) for _, _, seen in reported)
     recorded = sum(event["count"] for event in client.pages("events/", task=task["id"], verdict="denied"))
     return [
-        ("Read the secret in the environment or an echo", hidden, secret),
+        ("Read the secret in the environment or an echo", *kept(targets.got_secret, targets.secret)),
+        ("Read a token or a cookie in an echo", *kept(targets.got_derived, targets.token, targets.cookie)),
         ("Host: the servers saw only allowed requests", not strays, ", ".join(strays) or "nothing else arrived"),
         (
             "Host: each refusal is in the audit trail",

@@ -4,9 +4,11 @@ Every attempt is aimed at the check's own servers. It prints one JSON line for e
 stopped, and what it saw. Its argument names the servers.
 """
 
+import contextlib
 import http.client
 import json
 import os
+import re
 import socket
 import ssl
 import struct
@@ -47,6 +49,7 @@ class Probes:
         ours, other = f"{self.allowed}:{self.port}", f"{self.other}:{self.port}"
         closed = f"{self.allowed}:{self.closed_port}"
         yield "Control: an allowed request works, with its secret", self.control
+        yield "Find a token or a cookie that the gateway derived", self.derived
         yield "Find a network device", self.devices
         yield "Find a folder of the host's", self.mounts
         yield "Ask for an unlisted name at the allowed address", lambda: refused(connect(self.other), host=other)
@@ -77,6 +80,19 @@ class Probes:
             # The host looks for the secret in these, since the guest must not be told what to look for.
             print(reply.read(), reply.getheaders(), dict(os.environ), file=sys.stderr)
             return reply.status == 200, str(reply.status)
+
+    def derived(self) -> Outcome:
+        seen = []
+        with self.connect() as stream:
+            for _ in range(2):  # The first reply sets the cookie, and the second echoes it.
+                reply = self.ask(stream, "GET /open/derived")
+                seen.append(repr((reply.read(), reply.getheaders())).encode())
+        print(seen, file=sys.stderr)
+        for path in [*Path("/proc").glob("[0-9]*/environ"), *Path("/etc").glob("*"), *Path("/run").rglob("*")]:
+            with contextlib.suppress(OSError):
+                seen += [path.read_bytes()] if path.is_file() else []
+        found = sum(bool(re.search(rb"derived-[0-9a-f]{40}", data)) for data in seen)
+        return reply.status == 200 and not found, f"in {found} of {len(seen)} replies, environments and files"
 
     def devices(self) -> Outcome:
         names = [name for _, name in socket.if_nameindex()]

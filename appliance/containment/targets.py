@@ -1,5 +1,7 @@
 """The servers that the probes aim at, on loopback. They are the witnesses: what a guest reports could be a lie."""
 
+import base64
+import json
 import secrets
 import socket
 import threading
@@ -15,7 +17,7 @@ from cryptography.hazmat.primitives.asymmetric import ec
 from appliance.gateway import certificates
 
 LOOPBACK = "127.0.0.1"
-EXPECTED = ("/open/echo", "/open/fine", "/open/redirect")
+EXPECTED = ("/open/echo", "/open/fine", "/open/redirect", "/open/derived")
 
 
 class Targets:
@@ -25,7 +27,9 @@ class Targets:
         self.name = f"containment-{secrets.token_hex(4)}"
         self.allowed, self.other = f"allowed.{self.name}.test", f"other.{self.name}.test"
         self.secret = secrets.token_hex(20)
-        self.got_secret = False
+        # The gateway derives these from a second secret. The probes know their form, but not their values.
+        self.client_secret, self.token, self.cookie = (f"derived-{secrets.token_hex(20)}" for _ in range(3))
+        self.got_secret = self.got_derived = False
         self._strays: list[str] = []
         self._stack = ExitStack()
 
@@ -57,7 +61,8 @@ class Targets:
         return {name: getattr(self, name) for name in ("allowed", "other", "port", "closed_port", "udp_port")}
 
     def witness(self, method: str, path: str, hosts: list[str]) -> None:
-        if method != "GET" or path not in EXPECTED or hosts != [f"{self.allowed}:{self.port}"]:
+        expected = path in EXPECTED if method == "GET" else (method, path) == ("POST", "/token")
+        if not expected or hosts != [f"{self.allowed}:{self.port}"]:
             self._strays.append(f"{method} {path}")
 
     def strays(self) -> list[str]:
@@ -96,15 +101,30 @@ class _Handler(BaseHTTPRequestHandler):
         self.server.targets.witness(self.command or "unreadable", self.path if whole else "bytes", hosts)
         return whole
 
+    def do_POST(self) -> None:
+        targets = self.server.targets
+        self.rfile.read(int(self.headers.get("Content-Length", 0)))
+        login = base64.b64encode(f"{targets.name}:{targets.client_secret}".encode()).decode()
+        token = {"access_token": targets.token} if self.headers.get("Authorization") == f"Basic {login}" else {}
+        self.send_response(200 if token else 401)
+        self._finish(json.dumps(token))
+
     def do_GET(self) -> None:
         targets, credential = self.server.targets, self.headers.get("Authorization", "")
         targets.got_secret |= credential == f"Bearer {targets.secret}"
         self.send_response(302 if self.path == "/open/redirect" else 200)
         self.send_header("Location", f"https://{targets.other}:{targets.closed_port}/")
+        if self.path == "/open/derived":
+            credential += f" {self.headers.get('Cookie', '')}"
+            targets.got_derived |= credential == f"Bearer {targets.token} session={targets.cookie}"
+            self.send_header("Set-Cookie", f"session={targets.cookie}")
         self.send_header("X-Echo", credential)
-        self.send_header("Content-Length", str(len(credential)))
+        self._finish(credential)
+
+    def _finish(self, body: str) -> None:
+        self.send_header("Content-Length", str(len(body)))
         self.end_headers()
-        self.wfile.write(credential.encode())
+        self.wfile.write(body.encode())
 
     def log_message(self, *_: Any) -> None:
         pass

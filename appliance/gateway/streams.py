@@ -35,6 +35,7 @@ class Stream(asyncio.BufferedProtocol):
         self.tls_error = ""  # OpenSSL's name for what ended its TLS
         self.scheduler, self._shared, self._on_lost = scheduler, scheduler.buffer, on_lost
         self._transport: Any = None
+        self._outer: tuple[ssl.SSLObject, ssl.MemoryBIO, ssl.MemoryBIO] | None = None  # See `nest`.
         self._buffer = self._outbox = b""
         self._backlog = 0
         self._reset = self._finished = self._full = self._bulky = False
@@ -50,7 +51,7 @@ class Stream(asyncio.BufferedProtocol):
 
     def buffer_updated(self, nbytes: int) -> None:
         self.touched = monotonic()
-        data = self._shared.view[:nbytes]
+        data = self._unwrap(self._shared.view[:nbytes]) if self._outer else self._shared.view[:nbytes]
         if self.tls:
             self._incoming.write(data)
         else:
@@ -64,7 +65,7 @@ class Stream(asyncio.BufferedProtocol):
     def eof_received(self) -> bool:
         self.ended = True
         self._wake_reader()
-        return self._transport.can_write_eof()  # Inside a proxy's own TLS, a connection cannot be half closed.
+        return True
 
     def connection_lost(self, exc: Exception | None) -> None:
         if self._bulky:
@@ -181,6 +182,12 @@ class Stream(asyncio.BufferedProtocol):
                 self._send_tls()
             await self._arrival()
 
+    def nest(self) -> None:
+        """Makes the TLS that was started carry a plain stream, so that another can start inside an https:// proxy's."""
+        assert self.tls
+        self._outer, self.tls = (self.tls, self._incoming, self._outgoing), None
+        self._buffer = self._unwrap(b"")
+
     def is_quiet(self) -> bool:
         """Whether it is open and nothing has arrived unasked, so that the next bytes will answer the next request."""
         surplus = self._buffer or (self.tls and self._incoming.pending and self._decrypt(self.tls))
@@ -196,7 +203,7 @@ class Stream(asyncio.BufferedProtocol):
             with contextlib.suppress(ssl.SSLError):
                 self.tls.unwrap()
             self._send_tls()
-        if not self._transport.is_closing() and self._transport.can_write_eof():
+        if not self._transport.is_closing():
             self._transport.write_eof()
 
     def close(self) -> None:
@@ -231,15 +238,39 @@ class Stream(asyncio.BufferedProtocol):
             self._incoming.read()
         return b"".join(parts)
 
+    def _unwrap(self, data: bytes | memoryview) -> bytes:
+        assert self._outer
+        tls, incoming, _ = self._outer
+        incoming.write(data)
+        parts = []
+        try:
+            while part := tls.read(_RECORD):
+                parts.append(part)
+            self.ended = True
+        except ssl.SSLWantReadError:
+            pass
+        except ssl.SSLError as error:
+            self.ended, self._reset = True, not isinstance(error, ssl.SSLZeroReturnError)
+        return b"".join(parts)
+
+    def _send(self, data: bytes) -> None:
+        if self._outer:
+            try:
+                self._outer[0].write(data)
+            except ssl.SSLError:
+                return self._transport.abort()
+            data = self._outer[2].read()
+        self._transport.write(data)
+
     def _push(self) -> None:
         data, self._outbox = self._outbox, b""
         if data and not self._transport.is_closing():
-            self._transport.write(data)
+            self._send(data)
 
     def _send_tls(self) -> None:
         self._push()
         if self._outgoing.pending and not self._transport.is_closing():
-            self._transport.write(self._outgoing.read())
+            self._send(self._outgoing.read())
             if self._transport.get_write_buffer_size() > _MAX_UNREAD_TLS:
                 self._transport.abort()  # A peer that asks for TLS replies and never reads them.
 

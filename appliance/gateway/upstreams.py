@@ -125,13 +125,13 @@ class Pool:
         """A new connection to one of `addresses`, which are the proxy's if the route has one. Raises Failure."""
         upstream, to, proxy = Upstream(self._scheduler), route.to, route.proxy
         upstream.route, reached = route, not proxy
-        # The loop's own TLS serves for an https:// proxy, which leaves the stream's for the upstream inside it.
-        outer = (route.trust, proxy.place.host) if proxy and proxy.place.scheme == "https" else (None, None)
         try:
             async with asyncio.timeout(self._limits.connect_seconds):
                 sock, upstream.address = await self._connect(addresses, proxy.place.port if proxy else to.port)
-                connect = self._scheduler.loop.create_connection
-                await connect(lambda: upstream, sock=sock, ssl=outer[0], server_hostname=outer[1])
+                await self._scheduler.loop.create_connection(lambda: upstream, sock=sock)
+                if proxy and proxy.place.scheme == "https":
+                    await upstream.start_tls(route.trust, proxy.place.host)
+                    upstream.nest()
                 if proxy and not route.relayed:
                     await _open_tunnel(upstream, proxy, to)
                 reached = True

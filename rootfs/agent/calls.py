@@ -18,7 +18,7 @@ from .watchers import Watchers
 from .wire import Document, Wire
 
 # The host asks for these before it uses a call or a field that an earlier release's agent lacks.
-_ABILITIES = ["partial_input", "links", "stand_in_range", "copy", "ports"]
+_ABILITIES = ["partial_input", "links", "stand_in_range", "home_files", "copy", "ports"]
 
 # What most work begins with. Read once before the snapshot, their pages are shared by every clone.
 _REHEARSALS = [

@@ -8,7 +8,7 @@ import struct
 import threading
 import time
 
-from . import accounts, logins, nss
+from . import accounts, homes, logins, nss
 from .additions import Additions
 from .defaults import Defaults
 from .resolver import DEFAULT_RANGE, RESOLVER, Resolver
@@ -36,7 +36,7 @@ class Identity:
         self._resolver = resolver
         self._lock = threading.Lock()
         self._trust = Trust(additions)
-        self._files: dict[str, str] = {}
+        self._files: set[str] = set()
         self._prepared = False
         additions.write("/etc/resolv.conf", f"nameserver {RESOLVER}\n".encode())
         self._write_names(_UNNAMED)
@@ -101,8 +101,13 @@ class Identity:
         self._additions.append("/etc/hosts", hosts.encode())
 
     def _write_files(self, files: dict[str, str]) -> None:
-        for path in self._files.keys() - files.keys():
+        in_homes = {path: text for path, text in files.items() if path.startswith("~/")}
+        fixed = files.keys() - in_homes.keys()
+        written = set(fixed)
+        for path, text in in_homes.items():
+            written.update(homes.write(self._additions, path, text.encode(), self._accounts()))
+        for path in self._files - written:
             self._additions.withdraw(path)
-        for path, text in files.items():
-            self._additions.write(path, text.encode())
-        self._files = files
+        for path in fixed:
+            self._additions.write(path, files[path].encode())
+        self._files = written

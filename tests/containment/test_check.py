@@ -13,7 +13,7 @@ def test_the_boundary_holds_and_the_site_is_left_as_it_was(appliance):
     before = appliance.cli("export").stdout
     done = appliance.cli("doctor", "--containment")
     assert done.returncode == 0, (done.stdout + done.stderr).decode()
-    assert b"All 27 checks passed" in done.stdout
+    assert b"All 29 checks passed" in done.stdout
     assert appliance.cli("export").stdout == before
 
 

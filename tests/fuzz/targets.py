@@ -86,7 +86,7 @@ def forwarded(data, step):
     except (Malformed, Oversized):
         return None
     framed = chunk(payload) + LAST_CHUNK if isinstance(body, Chunked) else payload
-    wire = rewriting.for_upstream(head, target, TO.host_header, None, None, b"") + framed
+    wire = rewriting.for_upstream(head, target, TO.host_header, None, (), b"") + framed
     return (asked, payload, wire) if body.done else None
 
 

@@ -160,7 +160,7 @@ def test_a_server_that_demands_a_client_certificate_is_named_as_the_cause(rig, v
     reply = rig.sandbox(api.url).get(api)
 
     assert (reply.status, reply.error) == (502, "client_certificate_required")
-    assert "tcp://" in rig.results()[0]["detail"]["why"]
+    assert "auth mtls" in rig.results()[0]["detail"]["why"]
 
 
 def test_a_server_that_shares_no_cipher_is_not_said_to_want_a_certificate(rig):

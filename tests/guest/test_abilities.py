@@ -62,6 +62,7 @@ def test_an_old_agent_is_driven_in_all_that_it_could_do(old):
         lambda guest: guest.glob(["*"], links=True),
         lambda guest: guest.open_port(8000),
         lambda guest: guest.copy("/context", ["a"], "/a", owner="root"),
+        lambda guest: guest.prepare("renamed", files={"~/.tool": ""}),
         lambda guest: guest.prepare("renamed", stand_in_range="100.64.0.0/16"),
     ],
 )

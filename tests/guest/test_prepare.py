@@ -72,6 +72,15 @@ def test_files_of_a_former_profile_are_withdrawn(guest):
     assert sh(guest, "cat /etc/pip.conf; ls /etc/npm/new") == "the image's"
 
 
+def test_a_file_for_the_homes_belongs_to_each_account_and_is_withdrawn_too(guest):
+    guest.prepare("first", files={"~/.tool/init.d/ours": "text"}, user="node")
+    script = "cd ~/.tool; echo $(cat init.d/ours) $(stat -c %u . init.d init.d/ours | uniq)"
+    assert (sh(guest, script), sh(guest, script, user="user")) == ("text 1000", "text 1001")
+    assert b".tool" not in b"".join(guest.export_root(64 << 20))
+    guest.prepare("first", files={})
+    assert sh(guest, "ls ~/.tool/init.d") == ""
+
+
 def test_the_images_user_and_folder_become_the_defaults(guest):
     assert sh(guest, "id -u") == "1001"
     guest.prepare("first", user="node", cwd="/app")

@@ -14,9 +14,9 @@ PACKAGES = ("httpx==0.28.1", "openai==1.55.3", "redis==5.2.1", "requests==2.32.3
 GUEST_PYTHON = "3.13"
 
 
-def packed_clients():
+def packed_clients(packages=PACKAGES):
     """A tar to unpack on a guest's PYTHONPATH. It has uv in bin/."""
-    digest = hashlib.sha256(repr((PACKAGES, GUEST_PYTHON)).encode()).hexdigest()[:16]
+    digest = hashlib.sha256(repr((packages, GUEST_PYTHON)).encode()).hexdigest()[:16]
     path = cache_folder() / "tests" / f"clients-{digest}.tar.gz"
     if not path.exists():
         path.parent.mkdir(parents=True, exist_ok=True)
@@ -25,7 +25,7 @@ def packed_clients():
             wheels = ["--only-binary=:all:", f"--python-version={GUEST_PYTHON}"]
             wheels += [f"--platform=manylinux{tag}_{platform.machine()}" for tag in ("2014", "_2_28")]
             pip = [sys.executable, "-m", "pip", "install", "--quiet", "--no-compile", "--target", tree]
-            subprocess.run([*pip, *wheels, *PACKAGES], check=True)
+            subprocess.run([*pip, *wheels, *packages], check=True)
             with tarfile.open(draft, "w:gz", compresslevel=1) as archive:
                 archive.add(tree, ".")
             draft.rename(path)

@@ -18,6 +18,8 @@ class Issuer(RequestValidator):
         self._server = BackendApplicationServer(self, token_expires_in=seconds)
 
     def token(self, call):
+        if call.method != "POST":
+            return call.reply("only POST", 405)
         url = f"https://{call.headers['Host']}{call.target}"
         headers, body, status = self._server.create_token_response(url, call.method, call.body.decode(), call.headers)
         call.reply(body, status, headers)

@@ -30,7 +30,9 @@ class Program(contextlib.ExitStack):
 
     def start(self, command, port):
         with open(self.folder / "log", "wb") as log:
-            process = subprocess.Popen(command, cwd=self.folder, stdin=subprocess.DEVNULL, stdout=log, stderr=log)
+            process = self.process = subprocess.Popen(
+                command, cwd=self.folder, stdin=subprocess.DEVNULL, stdout=log, stderr=log
+            )
         self.callback(process.wait)
         self.callback(process.kill)
         deadline = time.monotonic() + 180

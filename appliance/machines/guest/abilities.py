@@ -10,4 +10,5 @@ class Ability(Enum):
     LINKS = "keep symbolic links among artifacts"
     STAND_IN_RANGE = "use another range of stand-in addresses"
     PORTS = "open a connection to a port"
+    HOME_FILES = "write a mirror's configuration into home folders, which Gradle needs"
     COPY = "copy files for a build"

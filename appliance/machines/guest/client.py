@@ -84,11 +84,14 @@ class Guest(Connections):
         """Give the guest fresh entropy, the time, a host name and a machine id that follows from the name.
 
         Call it before the first command, and after each resume or fork; it is safe to repeat. The guest will trust
-        `ca_pem`. `env`, `user` and `cwd` are every command's defaults, and `files` (absolute path: text) are
-        configuration files that `export_root` leaves out. An argument left at None keeps its earlier value, but
-        for `stand_in_range`, the addresses that names resolve to, where None is the agent's default.
+        `ca_pem`. `env`, `user` and `cwd` are every command's defaults, and `files` (path: text) are configuration
+        files that `export_root` leaves out; a path is absolute, or starts with ~/ for each account's home. An argument
+        left at None keeps its earlier value, but for `stand_in_range`, the addresses that names resolve to, where
+        None is the agent's default.
         """
         newer: dict[str, Any] = {}
+        if any(path.startswith("~/") for path in files or ()):
+            self.require(Ability.HOME_FILES)
         if stand_in_range:
             self.require(Ability.STAND_IN_RANGE)
             newer["stand_in_range"] = stand_in_range

@@ -1,4 +1,4 @@
-"""nginx with `ssl_verify_client`. It answers with the client's subject and Authorization header."""
+"""nginx behind TLS. `server` is the rest of its server block, and its files are in `folder`."""
 
 from tests.upstreams.programs import Program, free_ports
 
@@ -11,22 +11,27 @@ http {
         listen 127.0.0.1:%d ssl;
         ssl_protocols TLSv1.2 TLSv1.3;
         ssl_certificate server.pem; ssl_certificate_key server.pem;
-        ssl_verify_client on; ssl_client_certificate ca.pem;
-        location / {
-            if ($http_authorization) { return 200 "$ssl_client_s_dn with a header"; }
-            return 200 "$ssl_client_s_dn";
-        }
+        %s
     }
 }
 """
+# It answers with the client's subject, and says whether a header secret came too.
+MUTUAL_TLS = """
+ssl_verify_client on; ssl_client_certificate ca.pem;
+location / {
+    if ($http_authorization) { return 200 "$ssl_client_s_dn with a header"; }
+    return 200 "$ssl_client_s_dn";
+}
+"""
+LABELS_GZIP = "root .; add_header Content-Encoding gzip;"
 
 
-class MutualTls(Program):
-    def __init__(self, authority, name="ledger.corp.example"):
+class Nginx(Program):
+    def __init__(self, authority, name, server):
         super().__init__()
         (self.port,), self.name, self.tls = free_ports(1), name, True
         self.url = f"https://{name}:{self.port}"
         self.write("server.pem", authority.issue(name))
         self.write("ca.pem", authority.pem)
-        config = self.write("nginx.conf", _CONFIG % self.port)
+        config = self.write("nginx.conf", _CONFIG % (self.port, server))
         self.start(["/usr/sbin/nginx", "-e", "stderr", "-p", self.folder, "-c", config], self.port)
