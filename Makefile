@@ -9,6 +9,7 @@ setup: .venv/installed
 
 setup-tests: setup
 	@scripts/install-packages scripts/packages/test-*.txt
+	@$(BIN)/python -m appliance.images --code-interpreter
 	@$(BIN)/python -m tests.kvmhost.prepare
 
 .venv/installed: pyproject.toml requirements-dev.lock | system-packages

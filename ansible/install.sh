@@ -8,12 +8,15 @@ usage() {
     cat <<'END'
 Usage: sudo ./install.sh [OPTION]...
 
-Installs Fumehood from this bundle, or upgrades it. A later run remembers the name, the port and the certificate.
+Installs Fumehood from this bundle, or upgrades it. A later run remembers the names, the port and the certificates.
 
   --name HOST          the name by which people reach the console (default: this host's)
   --port N             its HTTPS port (default: 443)
   --certificate FILE   the site's certificate chain, in PEM (default: a self-signed one)
   --key FILE           that certificate's key, in PEM, with no passphrase
+  --sandbox-domain NAME        serve sandboxes' ports at *.NAME; `none` stops that
+  --sandbox-certificate FILE   a certificate chain for *.NAME (default: a self-signed one)
+  --sandbox-key FILE           that certificate's key
   --site FILE          a site.yaml to apply
   --drain-timeout S    how long an upgrade waits for tasks (default: 600)
   --check              check the bundle and the host, and change nothing
@@ -33,12 +36,12 @@ action=install
 while (($#)); do
     [[ $1 == --*=* ]] && set -- "${1%%=*}" "${1#*=}" "${@:2}"
     case $1 in
-    --name | --port | --drain-timeout)
+    --name | --port | --drain-timeout | --sandbox-domain)
         [[ -n ${2-} ]] || refuse "$1 needs a value"
         given[${1#--}]=$2
         shift
         ;;
-    --certificate | --key | --site)
+    --certificate | --key | --site | --sandbox-certificate | --sandbox-key)
         [[ -f ${2-} ]] || refuse "$1 needs a file, and '${2-}' is not one"
         given[${1#--}]=$(readlink -f -- "$2")
         shift
@@ -55,6 +58,7 @@ while (($#)); do
 done
 [[ ! -v given[purge] || $action == uninstall ]] || refuse "--purge goes with --uninstall"
 [[ ${given[certificate]+x} == "${given[key]+x}" ]] || refuse "--certificate and --key go together"
+[[ ${given[sandbox-certificate]+x} == "${given[sandbox-key]+x}" ]] || refuse "--sandbox-certificate and --sandbox-key go together"
 [[ ${given[drain-timeout]-0} =~ ^[0-9]+$ ]] || refuse "--drain-timeout needs a whole number of seconds"
 [[ -f $bundle/SHA256SUMS ]] ||
     refuse "$bundle has no SHA256SUMS. Run the install.sh of an unpacked bundle, which \`fumehood bundle\` builds."
@@ -66,7 +70,8 @@ flock --nonblock "$lock" || refuse "another install.sh is running on this host"
 
 echo "Checking the bundle and this host"
 [[ $action == uninstall ]] && checks=(bundle) || checks=(bundle host)
-bash "$bundle/ansible/scripts/preflight.sh" "$bundle" "${given[name]-}" "${given[port]-}" "${checks[@]}" >/dev/null
+SANDBOX_DOMAIN=${given[sandbox-domain]-} \
+    bash "$bundle/ansible/scripts/preflight.sh" "$bundle" "${given[name]-}" "${given[port]-}" "${checks[@]}" >/dev/null
 if [[ $action == check ]]; then
     echo "The bundle is whole, and this host is ready for it."
     exit

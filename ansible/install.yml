@@ -15,7 +15,10 @@
     backups: /var/backups/fumehood
     own_certificate: "{{ fumehood_certificate is defined or host.site_certificate }}"
     certificate: /etc/fumehood/tls/{{ 'site' if own_certificate else 'self-signed-' ~ host.name }}
-    processes: fumehood-launcher fumehood-gateway fumehood-worker fumehood-web
+    own_sandbox_certificate: "{{ fumehood_sandbox_certificate is defined or host.sandbox_certificate }}"
+    sandbox_certificate: >-
+      /etc/fumehood/tls/{{ '' if own_sandbox_certificate else 'self-signed-' }}sandboxes-{{ host.sandbox_domain }}
+    processes: fumehood-launcher fumehood-gateway fumehood-worker fumehood-web fumehood-ingress
 
   tasks:
     - name: Install, and leave no staged bundle behind

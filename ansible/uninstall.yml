@@ -25,7 +25,7 @@
         [ ! -d /var/lib/fumehood ] || find /var/lib/fumehood/ -mindepth 1 -delete
         mountpoint -q /var/lib/fumehood || rm -rf /var/lib/fumehood
         rm -rf /etc/fumehood /var/backups/fumehood
-        for user in web worker gateway nginx; do ! getent passwd fumehood-$user || userdel fumehood-$user; done
+        for user in web worker gateway ingress nginx; do ! getent passwd fumehood-$user || userdel fumehood-$user; done
         for group in fumehood fumehood-nginx; do ! getent group $group || groupdel $group; done
       when: purge
       changed_when: true

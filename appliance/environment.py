@@ -45,7 +45,7 @@ def one_of(*choices: str) -> Callable[[str], str]:
     def parse_choice(text: str) -> str:
         if found := [choice for choice in choices if choice.lower() == text.lower()]:
             return found[0]
-        raise ValueError(f"one of {', '.join(choices)}")
+        raise ValueError(f"one of {', '.join(choices)}", nearest(text, choices))
 
     return parse_choice
 
@@ -74,7 +74,7 @@ def address_range(text: str) -> str:
 
 
 class Variable(Generic[T]):
-    """One setting. `parse` raises ValueError with what the value must be. `shown` words a default that varies."""
+    """One setting. `parse` raises ValueError with what the value must be, and perhaps a hint. `shown` words a default that varies."""
 
     def __init__(self, parse: Callable[[str], T], default: Any, meaning: str, shown: str = "") -> None:
         self.parse, self.meaning, self.shown = parse, meaning, shown or str(default or "")
@@ -91,7 +91,7 @@ class Variable(Generic[T]):
         try:
             return self.parse(self.text) if self.text else self.default
         except ValueError as error:
-            raise Invalid(f"{self.name} must be {error}, not {self.text!r}") from None
+            raise Invalid(f"{self.name} must be {error.args[0]}, not {self.text!r}{''.join(error.args[1:])}") from None
 
 
 _MEMORY_MIB = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE") >> 20
@@ -128,7 +128,12 @@ class HostSettings:
     SANDBOX_DOMAIN = Variable(
         domain_name, "", "Ports are served at `PORT-ID.` and this name.", "sandbox.localhost; installed, none"
     )
-    INGRESS_PORT = Variable(integer, 0, "Where the ingress listens, on 127.0.0.1.", "the web process's port plus 1")
+    INGRESS_PORT = Variable(
+        integer,
+        0,
+        "Where the ingress listens, on 127.0.0.1.",
+        "the web process's port plus 1; under `up`, any if that is taken",
+    )
     INGRESS_VISITS = Variable(
         positive(integer), 128, "The open visits to one sandbox. One owner has 4 times as many, and the site 16 times."
     )
@@ -186,6 +191,10 @@ host_settings = HostSettings()
 VARIABLES: dict[str, Variable[Any]] = {
     one.name: one for one in vars(HostSettings).values() if isinstance(one, Variable)
 }
+
+
+def ingress_port() -> int:
+    return host_settings.INGRESS_PORT or host_settings.PORT + 1
 
 
 def check() -> None:

@@ -16,7 +16,7 @@ from appliance.sandboxes.models import Sandbox
 from appliance.sandboxes.states import ACTIVE, UNFINISHED
 from appliance.store.models import Setting
 
-PROCESSES = ("web", "worker", "gateway", "launcher")
+PROCESSES = ("web", "worker", "gateway", "launcher", "ingress")
 NOT_RUNNING = "is not running"
 SILENT = "does not answer: it is stopped or stuck"
 

@@ -39,6 +39,7 @@ class Owners:
     gateway: int
     group: int
     launcher: int = 0
+    ingress: int = -1
 
     @classmethod
     def configured(cls) -> "Owners | None":
@@ -48,7 +49,8 @@ class Owners:
             return None
         try:
             web, worker, gateway = (pwd.getpwnam(f"{name}-{part}").pw_uid for part in ("web", "worker", "gateway"))
-            return cls(web, worker, gateway, grp.getgrnam(name).gr_gid)
+            ingress = next((user.pw_uid for user in pwd.getpwall() if user.pw_name == f"{name}-ingress"), worker)
+            return cls(web, worker, gateway, grp.getgrnam(name).gr_gid, ingress=ingress)
         except KeyError as error:
             raise Invalid(f"FUMEHOOD_USERS={name} needs a user or group that is missing: {error}") from None
 

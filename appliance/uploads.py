@@ -1,4 +1,4 @@
-"""Keeps what callers send ahead of a task or an image import. The host never looks inside."""
+"""Keeps what callers send ahead of a task, an image import or a build. The host never looks inside."""
 
 import hashlib
 import os
@@ -32,11 +32,13 @@ def quota() -> int:
 
 
 @guarded
-def receive(caller: Caller, content: Iterable[bytes], *, is_tar: bool = False, announced: int = 0) -> Upload:
+def receive(
+    caller: Caller, content: Iterable[bytes], *, is_tar: bool = False, announced: int = 0, key: str = ""
+) -> Upload:
     """Store `content` as it arrives. If that fails, nothing is left. An `announced` size is set aside at once."""
     caller.require(*SENDERS)
     host.require_open()
-    upload = Upload(owner_id=caller.account.pk, size=0, is_tar=is_tar)
+    upload = Upload(owner_id=caller.account.pk, size=0, is_tar=is_tar, key=key)
     digest = hashlib.sha256()
     try:
         _set_aside(caller, upload, announced)
@@ -87,7 +89,8 @@ def visible(caller: Caller) -> QuerySet[Upload]:
     found = Upload.objects.all() if caller.can(*VIEWERS) else Upload.objects.filter(owner=caller.account.pk or 0)
     tasks = InputFile.objects.filter(upload=OuterRef("pk"), sandbox__state__in=UNFINISHED)
     imports = ImageJob.objects.filter(upload=OuterRef("pk"), state__in=ImageJob.OPEN)
-    return found.select_related("owner").annotate(in_use=Exists(tasks) | Exists(imports))
+    builds = ImageJob.objects.filter(contexts=OuterRef("pk"))
+    return found.select_related("owner").annotate(in_use=Exists(tasks) | Exists(imports) | Exists(builds))
 
 
 def find(caller: Caller, id: str) -> Upload:
@@ -104,6 +107,7 @@ def users(upload: Upload) -> list[str]:
     return [
         *(f"task {id}" for id in inputs.values_list("sandbox__id", flat=True).distinct()[:5]),
         *(f'the import of image "{name}"' for name in imports.values_list("name", flat=True)[:5]),
+        *(f'the build of image "{name}"' for name in upload.builds.values_list("name", flat=True)[:5]),
     ]
 
 

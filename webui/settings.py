@@ -4,6 +4,7 @@ import secrets
 from datetime import timedelta
 
 from appliance.environment import host_settings
+from appliance.images import terminal
 from appliance.settings import *  # noqa: F403
 from appliance.settings import INSTALLED_APPS, LAYOUT, LOGGING
 from webui.api.settings import *  # noqa: F403
@@ -90,6 +91,7 @@ AXES_RESET_COOL_OFF_ON_FAILURE_DURING_LOCKOUT = AXES_ENABLE_ADMIN = AXES_VERBOSE
 LOGGING["loggers"]["axes"] = {"level": "ERROR"}  # type: ignore[index]
 
 STATIC_URL = "/static/"
+STATICFILES_DIRS = list(terminal.folders().items())
 WHITENOISE_USE_FINDERS = True  # Assets are served from their packages, since the installed code is read-only.
 WHITENOISE_ALLOW_ALL_ORIGINS = False
 

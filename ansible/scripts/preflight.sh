@@ -1,6 +1,7 @@
 #!/bin/bash
 # Checks a bundle and this host, and changes nothing. It needs only what every Debian system has.
 # Usage: preflight.sh BUNDLE NAME PORT [bundle] [host]      (an empty NAME or PORT means the remembered one)
+# The variable SANDBOX_DOMAIN is taken likewise; `none` removes the remembered one.
 # Names every failure on stderr, with its remedy. With none, `host` prints what the playbook needs to know, as JSON.
 set -uo pipefail
 export LC_ALL=C
@@ -107,6 +108,16 @@ check_address() {
     check_port "$web_port" fumehood-web "$web_port" "set FUMEHOOD_PORT in $SETTINGS/local.env"
 }
 
+check_ingress() {
+    [[ -z $domain || $domain =~ ^([a-z0-9]([a-z0-9-]*[a-z0-9])?\.)+[a-z][a-z0-9-]*$ ]] ||
+        fail "'$domain' is not a domain name" "Give one such as --sandbox-domain sandboxes.corp.example."
+    [[ -z $domain || $name != *".$domain" ]] ||
+        fail "the console's name $name lies under the sandbox domain" "Give the sandboxes a domain that has no other names."
+    [[ $port != "$ingress_port" ]] ||
+        fail "'$port' cannot be the HTTPS port" "The ingress has it: set FUMEHOOD_INGRESS_PORT in $SETTINGS/local.env."
+    check_port "$ingress_port" fumehood-ingress "$ingress_port" "set FUMEHOOD_INGRESS_PORT in $SETTINGS/local.env"
+}
+
 # The record is in the settings, so it lasts as long as the data that an uninstall keeps.
 check_direction() {
     local record=$SETTINGS/release.env ours theirs
@@ -129,15 +140,22 @@ check_host() {
     : "${web_port:=8700}" "${port:=$(value FUMEHOOD_PUBLIC_PORT $SETTINGS/fumehood.env)}" "${port:=443}"
     : "${name:=$(value FUMEHOOD_PUBLIC_NAME $SETTINGS/fumehood.env)}" "${name:=$(uname -n)}"
     name=${name,,}
+    ingress_port=$(value FUMEHOOD_INGRESS_PORT $SETTINGS/local.env)
+    : "${ingress_port:=$((web_port + 1))}"
+    domain=${SANDBOX_DOMAIN:-$(value FUMEHOOD_SANDBOX_DOMAIN $SETTINGS/fumehood.env)}
+    domain=${domain,,} domain=${domain#\*.}
+    [[ $domain != none ]] || domain=
 
     check_system
     [[ $runtime == qemu ]] || check_virtualisation
     check_disks
     check_address
+    check_ingress
     check_direction
     ((failures)) || cat <<END
 {"version": "$version", "release": "$release", "runtime": "$runtime", "installed": "$installed",
- "name": "$name", "port": $port, "web_port": $web_port,
+ "name": "$name", "port": $port, "web_port": $web_port, "ingress_port": $ingress_port, "sandbox_domain": "$domain",
+ "sandbox_certificate": $([[ -e $SETTINGS/tls/sandboxes-$domain.crt ]] && echo true || echo false),
  "running": $(systemctl --quiet is-active fumehood-worker && echo true || echo false),
  "has_data": $([[ -d $DATA/db ]] && echo true || echo false),
  "ipv6": $([[ -e /proc/net/if_inet6 ]] && echo true || echo false),

@@ -4,12 +4,13 @@
     that:
       - (fumehood_archive is defined) != (fumehood_bundle is defined)
       - (fumehood_certificate is defined) == (fumehood_key is defined)
+      - (fumehood_sandbox_certificate is defined) == (fumehood_sandbox_key is defined)
     fail_msg: >-
       Set either fumehood_archive (the bundle's file, on the control node) or fumehood_bundle (its unpacked folder, on
-      the host). fumehood_certificate and fumehood_key go together.
+      the host). fumehood_certificate and fumehood_key go together, and so do the two for the sandbox domain.
     quiet: true
 
-- name: Check that the certificate and its key belong together
+- name: Check that each certificate and its key belong together
   ansible.builtin.command:
     argv:
       - "{{ ansible_playbook_python }}"
@@ -20,12 +21,15 @@
             ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER).load_cert_chain(*sys.argv[1:], password="")
         except OSError as error:
             sys.exit(f"Give a PEM certificate and its own key, with no passphrase. Nothing was changed. ({error})")
-      - "{{ fumehood_certificate }}"
-      - "{{ fumehood_key }}"
+      - "{{ item[0] }}"
+      - "{{ item[1] }}"
     expand_argument_vars: false
   delegate_to: localhost
   become: false
-  when: fumehood_certificate is defined
+  loop:
+    - ["{{ fumehood_certificate | default('') }}", "{{ fumehood_key | default('') }}"]
+    - ["{{ fumehood_sandbox_certificate | default('') }}", "{{ fumehood_sandbox_key | default('') }}"]
+  when: item[0] != ''
   changed_when: false
 
 - name: Bring the bundle from the control node
@@ -55,6 +59,8 @@
   ansible.builtin.command:
     argv: "{{ ['bash', bundle ~ '/ansible/scripts/preflight.sh', bundle] + address + checks }}"
     expand_argument_vars: false
+  environment:
+    SANDBOX_DOMAIN: "{{ fumehood_sandbox_domain | default('') }}"
   vars:
     address: ["{{ fumehood_name | default('') }}", "{{ fumehood_port | default('') | string }}"]
     # install.sh reads the manifest before it runs anything else from the bundle.

@@ -23,7 +23,7 @@
   changed_when: true
 
 # nginx stays down until a task has run, so going back loses no client's work.
-- name: Start the four processes
+- name: Start the processes
   ansible.builtin.command: systemctl {{ 'restart' if settings is changed else 'start' }} {{ processes }} # noqa: command-instead-of-module
   changed_when: switching or settings is changed or not host.running
 
@@ -44,7 +44,7 @@
 - name: Start nginx
   ansible.builtin.systemd_service:
     name: fumehood-nginx.service
-    state: "{{ 'restarted' if [nginx, site_certificate, generated_certificate] | select('changed') | list else 'started' }}"
+    state: "{{ 'restarted' if [nginx, certificates, generated_certificates] | select('changed') | list else 'started' }}"
 
 - name: Start Fumehood at boot
   ansible.builtin.systemd_service:

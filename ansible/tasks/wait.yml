@@ -1,5 +1,5 @@
 ---
-- name: Wait until all four processes are ready
+- name: Wait until all processes are ready
   ansible.builtin.uri:
     url: http://127.0.0.1:{{ host.web_port }}/readyz
     use_proxy: false

@@ -13,9 +13,10 @@ from appliance import images
 from appliance.bundle import debs, inventory, manifest, vmm, wheels
 from appliance.bundle.inventory import Component
 from appliance.errors import Invalid, Unavailable
-from appliance.images import debian
+from appliance.images import debian, terminal
 from appliance.images.cache import Progress, fingerprint
 from appliance.images.firecracker import RELEASE, download
+from appliance.images.guest import INTERPRETER, build_interpreter
 from appliance.layout import cache_folder
 
 CHECKOUT = Path(__file__).parents[2]
@@ -109,8 +110,15 @@ def _add_release(stage: Path, source: Path, work: Path, python: Sequence[str], p
 
 
 def _add_guest(stage: Path, progress: Progress) -> list[Component]:
-    drives = images.build_guest(progress).export(stage / "guest").packages()
-    return [part for name, packages in drives.items() for part in inventory.of_debian(packages, f"guest/{name}")]
+    drives, interpreter = images.build_guest(progress).export(stage / "guest").packages(), build_interpreter(progress)
+    shutil.copytree(interpreter.folder, stage / "guest" / INTERPRETER)
+    drives[INTERPRETER] = interpreter.packages()
+    shutil.copytree(terminal.fetch(progress), stage / "guest" / terminal.NAME)
+    version, notice = terminal.version(), "See guest/terminal/usr/share/doc/node-xterm/copyright."
+    return [
+        *(part for name, packages in drives.items() for part in inventory.of_debian(packages, f"guest/{name}")),
+        Component(f"guest/{terminal.NAME}", "xterm", version, f"pkg:npm/xterm@{version}", licence="MIT", notice=notice),
+    ]
 
 
 def _describe(stage: Path, runtime: str, components: list[Component]) -> str:

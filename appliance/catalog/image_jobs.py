@@ -6,6 +6,7 @@ import time
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from datetime import timedelta
+from functools import partial
 from typing import Any
 
 from django.conf import settings
@@ -18,8 +19,9 @@ from appliance.access.callers import Caller
 from appliance.environment import host_settings
 from appliance.errors import Conflict, Forbidden, Invalid, Problem
 from appliance.images import oci
+from appliance.logs import printable
 from appliance.machines.client import LauncherDown
-from appliance.sandboxes import host, lifecycle
+from appliance.sandboxes import host, lifecycle, transitions
 from appliance.sandboxes.models import Image, ImageJob, Sandbox, Upload
 from appliance.sandboxes.states import UNFINISHED, State
 from appliance.store import batches, notifications
@@ -63,7 +65,8 @@ def run_pending() -> None:
         try:
             _asked.clear()
             oci.remove_leftovers(settings.LAYOUT.uploads)
-            while job := ImageJob.objects.filter(state__in=ImageJob.OPEN).order_by("created_at").first():
+            due = ImageJob.objects.filter(state__in=ImageJob.OPEN, has_steps_left=False).order_by("created_at")
+            while job := due.first():
                 _carry_out(job)
             _sweep()
         except (LauncherDown, DatabaseError) as error:
@@ -77,16 +80,16 @@ huey.periodic_task(crontab(), name="process_image_jobs_each_minute")(run_pending
 
 
 def _carry_out(job: ImageJob) -> None:
-    caller = Caller(job.owner, job.token_id, job.source) if job.owner else Caller.system()
     launcher = host.launcher()
     launcher.status()  # While it is down the job waits, and loses no attempt.
     try:
         if job.attempts >= ATTEMPTS:
             raise Conflict(f"it was interrupted {ATTEMPTS} times")
-        _update(job, state=State.RUNNING, attempts=job.attempts + 1)
-        watch = _Watch(job, caller)
+        update(job, state=State.RUNNING, attempts=job.attempts + 1)
+        watch = Watch(job)
         watch("starting")
-        with (_from_sandbox if job.sandbox else _from_upload)(job, watch) as (converted, origin, config):
+        source = _from_pull if job.kind == "pull" else _from_sandbox if job.sandbox else _from_upload
+        with source(job, watch) as (converted, origin, config):
             watch("installing")
             size = converted.path.stat().st_size
             host.require_room(size)
@@ -94,34 +97,54 @@ def _carry_out(job: ImageJob) -> None:
         image.origin, image.config = origin[:200], config
         with write_lock():
             watch.require_right()
-            require_may_change(caller, job.name)
-            _register(caller, image)
+            require_may_change(watch.caller, job.name)
+            _register(watch.caller, image)
             _end(job, State.SUCCEEDED, digest=image.digest)
     except (LauncherDown, DatabaseError):
         raise
     except Exception as error:
-        if not isinstance(error, Problem | OSError):
-            log.exception("making the image %s failed", job.name)
-        with write_lock():
-            detail = {"job": job.id, "why": str(error)}
-            caller.record(
-                "image.failed", actor=job.owner_name, severity="warning", subject=f"image:{job.name}", **detail
-            )
-            _end(job, State.FAILED, error=str(error))
+        fail(job, error)
 
 
-class _Watch:
+def fail(job: ImageJob, error: Exception) -> None:
+    """End the job, and record why."""
+    if not isinstance(error, Problem | OSError):
+        log.error("making the image %s failed", job.name, exc_info=error)
+    why = printable(_why_its_sandbox_ended(job) or str(error))
+    if job.has_steps_left and job.step and (place := job.recipe["steps"][job.step - 1]["place"]):
+        why = f"{place}: {why}"
+    with write_lock():
+        fields = {"subject": f"image:{job.name}", "sandbox": job.sandbox, "job": job.id, "why": why}
+        _caller(job).record("image.failed", actor=job.owner_name, severity="warning", **fields)
+        _end(job, State.FAILED, error=why)
+
+
+def _why_its_sandbox_ended(job: ImageJob) -> str:
+    """Return the true cause where a build lost its sandbox, which the build itself sees only as a broken connection."""
+    sandbox = transitions.current(job.sandbox) if job.kind else None
+    if sandbox is None or not sandbox.is_final:
+        return ""
+    if sandbox.state == State.TIMED_OUT:
+        return f"it ran past its timeout of {sandbox.timeout} s"
+    return sandbox.error or f"it was cancelled by {sandbox.ended_by}"
+
+
+def _caller(job: ImageJob) -> Caller:
+    return Caller(job.owner, job.token_id, job.source) if job.owner else Caller.system()
+
+
+class Watch:
     """Notes a job's progress, and gives it up when the disk fills or its owner loses the right to it."""
 
-    def __init__(self, job: ImageJob, caller: Caller) -> None:
-        self.job, self.caller, self.checked = job, caller, 0.0
+    def __init__(self, job: ImageJob) -> None:
+        self.job, self.caller, self.checked = job, _caller(job), 0.0
 
     def __call__(self, step: str) -> None:
         if time.monotonic() - self.checked >= CHECK_SECONDS:
             host.require_room()
             self.require_right()
             if step != self.job.progress:
-                _update(self.job, progress=step[:100])
+                update(self.job, progress=step[:100])
             self.checked = time.monotonic()
 
     def require_right(self) -> None:
@@ -134,7 +157,7 @@ Made = tuple[oci.Converted, str, dict[str, Any]]  # With its origin and its sett
 
 
 @contextmanager
-def _from_upload(job: ImageJob, watch: _Watch) -> Iterator[Made]:
+def _from_upload(job: ImageJob, watch: Watch) -> Iterator[Made]:
     if job.upload is None:
         raise Invalid("its upload is gone; send the archive again")
     with oci.from_archive(job.upload.path, settings.LAYOUT.uploads, limit(), watch, job.tag) as converted:
@@ -142,17 +165,29 @@ def _from_upload(job: ImageJob, watch: _Watch) -> Iterator[Made]:
 
 
 @contextmanager
-def _from_sandbox(job: ImageJob, watch: _Watch) -> Iterator[Made]:
+def _from_sandbox(job: ImageJob, watch: Watch) -> Iterator[Made]:
     """Convert a tar that the guest sends. Its file system is never mounted on the host."""
     sandbox = lifecycle.own(watch.caller, job.sandbox, State.RUNNING)
     with (
         host.guest(sandbox.vm_id, timeout=120).export_root(limit()) as tar,
         oci.from_root(_watched(tar, watch), settings.LAYOUT.uploads, limit(), watch) as converted,
     ):
-        yield converted, f"built on {sandbox.image} in sandbox {sandbox.id}", sandbox.image_config
+        config = job.recipe.get("settings", sandbox.image_config)
+        yield converted, f"built on {sandbox.image} in sandbox {sandbox.id}", config
 
 
-def _watched(pieces: Iterable[bytes], watch: _Watch) -> Iterator[bytes]:
+@contextmanager
+def _from_pull(job: ImageJob, watch: Watch) -> Iterator[Made]:
+    """Convert the archive that the job's sandbox has fetched."""
+    sandbox = lifecycle.own(watch.caller, job.sandbox, State.RUNNING)
+    with (
+        host.guest(sandbox.vm_id, timeout=120).get(job.recipe["archive"], limit() + host.MIB * 8) as archive,
+        oci.from_stream(_watched(archive, watch), settings.LAYOUT.uploads, limit(), watch) as converted,
+    ):
+        yield converted, f"imported {job.recipe['reference']}", converted.settings
+
+
+def _watched(pieces: Iterable[bytes], watch: Watch) -> Iterator[bytes]:
     size = 0
     for piece in pieces:
         size += len(piece)
@@ -169,15 +204,19 @@ def _register(caller: Caller, image: Image) -> None:
 
 
 def _end(job: ImageJob, state: State, **outcome: str) -> None:
-    upload = job.upload
-    _update(job, state=state, progress="", ended_at=timezone.now(), upload=None, **outcome)
-    needed = upload is None or ImageJob.objects.filter(upload=upload).exists()
-    if upload and not needed and Upload.objects.filter(id=upload.id, inputfile=None).delete()[0]:
-        transaction.on_commit(lambda: upload.path.unlink(missing_ok=True))
+    used = [*filter(None, [job.upload]), *job.contexts.all()]
+    update(job, state=state, progress="", ended_at=timezone.now(), upload=None, recipe={}, **outcome)
+    job.contexts.clear()
+    for upload in used:
+        needed = ImageJob.objects.filter(upload=upload).exists()
+        if not needed and Upload.objects.filter(id=upload.id, inputfile=None, builds=None).delete()[0]:
+            transaction.on_commit(partial(upload.path.unlink, missing_ok=True))
+    if job.kind:
+        transitions.end(job.sandbox, State.DESTROYED, ended_by=job.owner_name, end_reason=f"its {job.kind} {state}")
     transaction.on_commit(lambda: notifications.notify(TOPIC, "web"))
 
 
-def _update(job: ImageJob, **fields: Any) -> None:
+def update(job: ImageJob, **fields: Any) -> None:
     with write_lock():
         ImageJob.objects.filter(id=job.id).update(**fields)
     for name, value in fields.items():

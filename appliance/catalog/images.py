@@ -46,14 +46,15 @@ def import_upload(caller: Caller, name: str, upload_id: str, tag: str = "") -> I
     """Make or replace the image `name` from a `docker save` or OCI archive. The upload is used up."""
     check_name(caller, name)
     schemas.validate(tag, TAG, "tag")
-    return _queue(caller, name, upload=Upload.owned_by(caller.account.pk, upload_id), tag=tag)
+    upload = Upload.owned_by(caller.account.pk, upload_id)
+    return queue(caller, name, {"sha256": upload.sha256}, upload=upload, tag=tag)
 
 
 @service
 def save_sandbox(caller: Caller, name: str, sandbox_id: str) -> ImageJob:
     """Make or replace the image `name` from the files of the caller's sandbox, which must run until the job ends."""
     check_name(caller, name)
-    return _queue(caller, name, sandbox=lifecycle.own(caller, sandbox_id, State.RUNNING).id)
+    return queue(caller, name, {"sha256": None}, sandbox=lifecycle.own(caller, sandbox_id, State.RUNNING).id)
 
 
 @guarded
@@ -86,7 +87,7 @@ def remove(caller: Caller, name: str) -> None:
 def jobs(caller: Caller, limit: int = 20) -> list[ImageJob]:
     """List the image jobs, latest first."""
     caller.require("images.manage", "config.view")
-    return list(ImageJob.objects.order_by("-created_at")[:limit])
+    return list(ImageJob.objects.defer("recipe").order_by("-created_at")[:limit])
 
 
 @guarded
@@ -95,7 +96,7 @@ def job(caller: Caller, id: str, wait: float = 0) -> ImageJob:
     caller.require("images.manage", "config.view")
     deadline = time.monotonic() + min(wait, queries.LONGEST_WAIT)
     with notifications.watching(image_jobs.TOPIC) as pause:
-        while found := ImageJob.objects.filter(id=id).first():
+        while found := ImageJob.objects.defer("recipe").filter(id=id).first():
             left = deadline - time.monotonic()
             if found.ended_at or left <= 0:
                 return found
@@ -104,11 +105,11 @@ def job(caller: Caller, id: str, wait: float = 0) -> ImageJob:
     raise NotFound(f'there is no image job "{id[:100]}"')
 
 
-def _queue(caller: Caller, name: str, **source: Any) -> ImageJob:
+def queue(caller: Caller, name: str, detail: dict[str, Any], **source: Any) -> ImageJob:
+    """Under the write lock, add a job whose name has been checked. `detail` goes into its event."""
     who = {"owner_id": caller.account.pk, "owner_name": caller.name, "token_id": caller.token_id}
     made = ImageJob.objects.create(name=name, source=caller.source, **who, **source)
-    archive = made.upload.sha256 if made.upload else None
-    caller.record("image.requested", subject=f"image:{name}", sandbox=made.sandbox, job=made.id, sha256=archive)
+    caller.record("image.requested", subject=f"image:{name}", sandbox=made.sandbox, job=made.id, **detail)
     transaction.on_commit(image_jobs.process_image_jobs, robust=True)  # If this is lost, the worker looks each minute.
     return made
 

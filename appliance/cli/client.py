@@ -40,7 +40,7 @@ class Client:
             base_url=f"{self.url}/api/v1/",
             headers={"Authorization": f"Bearer {token}"},
             timeout=_TIMEOUT,
-            verify=_trust() if address.scheme == "https" else False,  # Loading roots is slow, and HTTP needs none.
+            verify=trust() if address.scheme == "https" else False,  # Loading roots is slow, and HTTP needs none.
             trust_env=address.host not in THIS_HOST,  # No proxy is to see a local token.
         )
 
@@ -134,7 +134,7 @@ def _read(path: Path) -> str:
         return ""
 
 
-def _trust() -> ssl.SSLContext:
+def trust() -> ssl.SSLContext:
     """Trust the system's roots, and the certificate in the file FUMEHOOD_CA."""
     context = client_context()
     if path := host_settings.CA:

@@ -10,7 +10,9 @@ from appliance.durable import write_whole
 from appliance.environment import host_settings
 from appliance.errors import Conflict, Unavailable
 from appliance.images import build_guest, install_guest
+from appliance.images.guest import INTERPRETER, RootImage, find_interpreter
 from appliance.layout import Layout, Owners
+from appliance.machines.images import Images
 from appliance.privileges import as_root
 
 
@@ -30,12 +32,15 @@ def initialise(layout: Layout) -> None:
 
     from django.db import DatabaseError, connection
 
+    from appliance.catalog import built_in
     from appliance.store.transactions import before_start
 
     try:
         with before_start():
             _migrate(layout)
-            _register_base(base_digest, base_size)
+            built_in.register("base", base_digest, base_size)
+            if interpreter := find_interpreter():
+                add_interpreter(layout, interpreter)
             _create_admin(layout)
     except DatabaseError as error:
         raise Unavailable(f"cannot write the database {layout.database}: {error}") from None
@@ -56,17 +61,15 @@ def _migrate(layout: Layout) -> None:
     call_command("migrate", verbosity=0, interactive=False, skip_checks=True)
 
 
-def _register_base(digest: str, size: int) -> None:
-    from appliance.access.callers import Caller
-    from appliance.sandboxes.models import Image
-    from appliance.store.transactions import write_lock
+def add_interpreter(layout: Layout, image: RootImage) -> bool:
+    """Install the image `code-interpreter`, unless the site has its own. Django is set up."""
+    from appliance.catalog import built_in
 
-    with write_lock():
-        before = Image.objects.filter(name="base").values_list("digest", flat=True).first()
-        if before != digest:
-            Image.objects.update_or_create(name="base", defaults={"digest": digest, "size": size, "origin": "built in"})
-            change = {"before": before and {"digest": before}, "after": {"digest": digest}}
-            Caller.system().record("config.changed", subject="image:base", detail=change)
+    # The row comes first, since a worker that runs deletes the files that no row names.
+    if ours := built_in.register(INTERPRETER, image.digest, image.file.stat().st_size):
+        with as_root():
+            Images(layout.images).add_built(image.file, image.digest)
+    return ours
 
 
 def _create_admin(layout: Layout) -> None:

@@ -1,4 +1,4 @@
-"""Runs the four processes as children, restarts one that dies, and leaves nothing behind."""
+"""Runs the appliance's processes as children, restarts one that dies, and leaves nothing behind."""
 
 import ctypes
 import os

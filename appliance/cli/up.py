@@ -12,12 +12,13 @@ from contextlib import suppress
 
 from appliance.cli import supervisor
 from appliance.cli.printing import complain
+from appliance.environment import host_settings
 from appliance.errors import Conflict, Invalid, Problem, Unavailable
 from appliance.layout import Layout, Owners, latest_pointer
 from appliance.machines.host import choose_runtime
 from appliance.processes import launcher
 
-PROCESSES = ("launcher", "gateway", "worker", "web")
+PROCESSES = ("launcher", "gateway", "worker", "web", "ingress")
 READY_SECONDS = 300
 EMULATION_WARNING = "QEMU emulation, which is for trials and is no security boundary; see `fumehood doctor`"
 
@@ -29,6 +30,7 @@ def up(layout: Layout, port: int, runtime: str, demo: bool) -> None:
     layout.root.mkdir(mode=0o700, parents=True, exist_ok=True)
     _take_folder(layout)
     port = _free_port(port)
+    os.environ["FUMEHOOD_INGRESS_PORT"] = str(host_settings.INGRESS_PORT or _port_after(port))
     os.environ.update(FUMEHOOD_DATA=str(layout.root), FUMEHOOD_PORT=str(port), FUMEHOOD_RUNTIME=runtime)
     if subprocess.run([*supervisor.COMMAND, "init"], preexec_fn=supervisor.end_with_parent).returncode:
         sys.exit(1)  # It has said why.
@@ -67,6 +69,13 @@ def _free_port(port: int) -> int:
         except OSError as error:
             raise Conflict(f"port {port} cannot be used: {error.strerror}; choose another with --port") from None
         return probe.getsockname()[1]
+
+
+def _port_after(port: int) -> int:
+    try:
+        return _free_port((port + 1) % 65536)
+    except Conflict:
+        return _free_port(0)
 
 
 def _point_clients_at(layout: Layout) -> None:

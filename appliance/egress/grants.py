@@ -14,7 +14,7 @@ from appliance import policy
 from appliance.access import references
 from appliance.egress import mirrors
 from appliance.egress.models import BUILT_IN_PROFILES, Profile, Secret
-from appliance.environment import host_settings
+from appliance.environment import host_settings, ingress_port
 from appliance.errors import Fault, Invalid
 from appliance.policy.profiles import unite
 from appliance.policy.proxy import Proxy, parse_proxy
@@ -166,7 +166,7 @@ def trusted_cas() -> list[str]:
 
 def own_ports() -> frozenset[int]:
     """The appliance's own ports, which no rule can open."""
-    return frozenset({host_settings.PORT, *host_settings.OWN_PORTS})
+    return frozenset({host_settings.PORT, ingress_port(), *host_settings.OWN_PORTS})
 
 
 def profile_names() -> list[str]:

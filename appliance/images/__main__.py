@@ -6,7 +6,8 @@ import time
 from pathlib import Path
 
 from appliance.errors import Problem
-from appliance.images import build_guest
+from appliance.images import build_guest, terminal
+from appliance.images.guest import build_interpreter
 
 
 def main() -> None:
@@ -14,10 +15,18 @@ def main() -> None:
     parser.add_argument(
         "--to", type=Path, metavar="DIR", help="also copy them to a folder that FUMEHOOD_GUEST can name"
     )
+    parser.add_argument("--code-interpreter", action="store_true", help="also build that image, in the cache")
     arguments = parser.parse_args()
     began = time.monotonic()
+
+    def progress(step: str) -> None:
+        print(f"[{time.monotonic() - began:3.0f} s] {step}", file=sys.stderr)
+
     try:
-        guest = build_guest(lambda step: print(f"[{time.monotonic() - began:3.0f} s] {step}", file=sys.stderr))
+        guest = build_guest(progress)
+        terminal.fetch(progress)
+        if arguments.code_interpreter:
+            build_interpreter(progress)
         if arguments.to:
             guest.export(arguments.to)
     except (Problem, OSError) as error:

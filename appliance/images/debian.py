@@ -42,10 +42,13 @@ class Recipe:
     script: str
 
     @classmethod
-    def named(cls, name: str, variant: str) -> "Recipe":
-        lines = (RECIPES / f"{name}.packages").read_text().splitlines()
+    def named(cls, name: str, variant: str, over: tuple[str, ...] = ()) -> "Recipe":
+        """Read a recipe, which adds to those that `over` names."""
+        parts = (*over, name)
+        lines = [line for part in parts for line in (RECIPES / f"{part}.packages").read_text().splitlines()]
         packages = tuple(line for line in lines if line and not line.startswith("#"))
-        return cls(name, variant, packages, (RECIPES / f"{name}.sh").read_text() + (RECIPES / "common.sh").read_text())
+        script = "".join((RECIPES / f"{part}.sh").read_text() for part in (*parts, "common"))
+        return cls(name, variant, packages, script)
 
     @property
     def key(self) -> str:
@@ -85,6 +88,7 @@ def bootstrap(recipe: Recipe, target: Path, progress: Progress) -> None:
         "--format=tar",
         f"--include={','.join(recipe.packages)}",
         '--aptopt=Acquire::Retries "3"',
+        "--dpkgopt=force-unsafe-io",  # The tree is packed and thrown away, so no file of it need be synced.
         *(f"--dpkgopt={line}" for line in FILTERS),
         # The script goes as text: the user namespace of an unprivileged build may not be able to read our files.
         f"--customize-hook=set -eu\n{recipe.script}",

@@ -7,13 +7,14 @@ import shutil
 import tempfile
 from dataclasses import dataclass
 from pathlib import Path
+from typing import NamedTuple
 
 import rootfs
 from appliance.environment import host_settings
 from appliance.errors import Invalid, Unavailable
 from appliance.images import debian, kernel
 from appliance.images.cache import Progress, cached, fingerprint, silent
-from appliance.layout import Layout
+from appliance.layout import Layout, cache_folder
 from appliance.machines.images import BOOT_FILES, Images
 from appliance.machines.programs import find_program, run_program
 
@@ -21,6 +22,7 @@ SOURCES = Path(rootfs.__file__).parent
 EARLY_MODULES = ("virtio_mmio", "virtio_blk", "squashfs")
 FILES = (*BOOT_FILES, "base.squashfs")
 MANIFEST = "guest.json"
+INTERPRETER = "code-interpreter"
 
 
 @dataclass(frozen=True)
@@ -98,6 +100,42 @@ def build_guest(progress: Progress = silent) -> GuestFiles:
     return GuestFiles.load(cached("guest", fingerprint(key, _digest(base)), build, progress))
 
 
+class RootImage(NamedTuple):
+    """A folder that has a root file system and its digest."""
+
+    folder: Path
+
+    @property
+    def file(self) -> Path:
+        return self.folder / "root.squashfs"
+
+    @property
+    def digest(self) -> str:
+        return _digest(self.folder)
+
+    def packages(self) -> list[dict[str, str]]:
+        return debian.packages(_read(self.file, "var/lib/dpkg/status").decode())
+
+
+def find_interpreter() -> RootImage | None:
+    """Return the image `code-interpreter` if it is in FUMEHOOD_GUEST or has been built."""
+    built = cache_folder().absolute() / f"debian-{INTERPRETER}" / _interpreter_recipe().key
+    folder = Path(host_settings.GUEST, INTERPRETER).absolute() if host_settings.GUEST else built
+    return RootImage(folder) if folder.is_dir() else None
+
+
+def build_interpreter(progress: Progress = silent) -> RootImage:
+    if found := find_interpreter():
+        return found
+    if host_settings.GUEST:
+        raise Invalid(f"{host_settings.GUEST} has no {INTERPRETER}, and nothing is built while FUMEHOOD_GUEST is set")
+    return RootImage(_debian_root(_interpreter_recipe(), progress))
+
+
+def _interpreter_recipe() -> debian.Recipe:
+    return debian.Recipe.named(INTERPRETER, "apt", over=("base",))
+
+
 def install_guest(layout: Layout, guest: GuestFiles) -> str:
     """Gives the data folder its own links to the guest, or copies, and returns the digest of `base`."""
     try:
@@ -112,6 +150,7 @@ def _debian_root(recipe: debian.Recipe, progress: Progress) -> Path:
         debian.bootstrap(recipe, folder / "root.squashfs", progress)
         with open(folder / "root.squashfs", "rb") as file:
             (folder / "digest").write_text(f"sha256:{hashlib.file_digest(file, 'sha256').hexdigest()}")
+        (folder / "root.squashfs").chmod(0o444)
 
     return cached(f"debian-{recipe.name}", recipe.key, build, progress)
 
@@ -121,7 +160,12 @@ def _digest(root: Path) -> str:
 
 
 def _guest_code() -> dict[str, bytes]:
-    files = [*SOURCES.glob("agent/**/*.py"), *SOURCES.glob("init/*.sh"), SOURCES / "multiplexer.py"]
+    files = [
+        *SOURCES.glob("agent/**/*.py"),
+        *SOURCES.glob("kernels/*.*"),
+        *SOURCES.glob("init/*.sh"),
+        SOURCES / "multiplexer.py",
+    ]
     return {str(file.relative_to(SOURCES)): file.read_bytes() for file in sorted(files)}
 
 

@@ -16,6 +16,7 @@ import time
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 from typing import IO, Any
 
@@ -47,11 +48,17 @@ def from_archive(archive: Path, within: Path, limit: int, watch: Watch, tag: str
 
 
 @contextmanager
-def from_root(tar: Iterable[bytes], within: Path, limit: int, watch: Watch) -> Iterator[Converted]:
+def from_stream(
+    tar: Iterable[bytes], within: Path, limit: int, watch: Watch, is_image: bool = True
+) -> Iterator[Converted]:
+    """Like `from_archive`, for an archive that arrives in pieces."""
     with tempfile.TemporaryFile(dir=within) as file, _scratch(within) as folder:
         file.writelines(tar)
         file.seek(0)
-        yield _convert(file, folder, watch, is_image=False, limit=limit)
+        yield _convert(file, folder, watch, is_image=is_image, limit=limit)
+
+
+from_root = partial(from_stream, is_image=False)
 
 
 def remove_leftovers(within: Path) -> None:

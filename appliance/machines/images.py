@@ -59,14 +59,20 @@ class Images:
         except FileNotFoundError:
             raise Unavailable("no guest kernel is installed in the data folder; run `fumehood init`") from None
 
+    def add_built(self, file: Path, digest: str) -> None:
+        """Add an image that came with the appliance."""
+        with tempfile.TemporaryDirectory(dir=self.folder, prefix=".partial-") as partial:
+            if not self.path(digest).exists():
+                _adopt(file, Path(partial, "image"))
+                Path(partial, "image").rename(self.path(digest))
+        durable.sync(self.folder)
+
     def install_guest(self, source: Path, key: str, base: Path, base_digest: str) -> None:
         """Make the BOOT_FILES in `source` the current ones, and add the image `base`. Quick when nothing changed."""
         target = self.folder / f"guest-{key}"
+        self.add_built(base, base_digest)
         with tempfile.TemporaryDirectory(dir=self.folder, prefix=".partial-") as name:
             partial = Path(name)
-            if not self.path(base_digest).exists():
-                _adopt(base, partial / "base")
-                (partial / "base").rename(self.path(base_digest))
             if not target.exists():
                 (partial / "files").mkdir()
                 (partial / "files").chmod(0o755)

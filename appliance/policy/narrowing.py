@@ -62,6 +62,38 @@ def parse_narrowing(allow: Iterable[str] = (), deny: Iterable[str] = (), deny_al
     return Narrowing(allowed, denied, closed) if closed or denied != Places() else None
 
 
+def widening(old: Narrowing | None, new: Narrowing | None) -> str:
+    """Say what `new` could let through that `old` does not, or nothing. A name may resolve to any address."""
+    if old is None:
+        return ""
+    new = new or Narrowing(Places(), Places(), closed=False)
+    if old.closed and not new.closed:
+        return "allow all that the profile does"
+    if old.closed and not old.allow.names("*") and (added := _uncovered(new.allow, old.allow)):
+        return f"allow {added[0]}"
+    only_names = new.closed and not new.allow.networks
+    for place in _uncovered(old.deny, new.deny):
+        if isinstance(place, str):
+            alone = Places(frozenset([place]))
+            unreachable = only_names and not new.allow.names(place) and not any(map(alone.names, new.allow.hosts))
+        else:
+            unreachable = only_names and not new.allow.hosts
+        if not unreachable:
+            return f"no longer deny {place}"
+    return ""
+
+
+def _uncovered(places: Places, by: Places) -> list[str | Network]:
+    ranges = set(by.networks)
+    lengths = {one.prefixlen for one in ranges}
+
+    def is_covered(network: Network) -> bool:
+        return any(network.supernet(new_prefix=length) in ranges for length in lengths if length <= network.prefixlen)
+
+    hosts = sorted(host for host in places.hosts if not by.names(host))
+    return [*hosts, *(network for network in places.networks if not is_covered(network))]
+
+
 def _places(entries: list[str], field: str) -> Places:
     if len(entries) > MAX_ENTRIES:
         raise Invalid(f"{field} has at most {MAX_ENTRIES:,} entries", field=field)

@@ -2,7 +2,7 @@
 
 import re
 
-from appliance.environment import host_settings
+from appliance.environment import host_settings, ingress_port
 from appliance.errors import Conflict, Fault, Invalid
 
 LOCAL_DOMAIN = "sandbox.localhost"
@@ -30,10 +30,6 @@ def require_domain() -> None:
 
 def scheme() -> str:
     return "https" if host_settings.HTTPS else "http"
-
-
-def ingress_port() -> int:
-    return host_settings.INGRESS_PORT or host_settings.PORT + 1
 
 
 def domain_and_port() -> str:

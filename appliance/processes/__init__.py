@@ -1,1 +1,1 @@
-"""The entry point of each of the four processes: a `main` that `fumehood serve` calls."""
+"""The entry point of each process: a `main` that `fumehood serve` calls."""

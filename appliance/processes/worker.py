@@ -6,7 +6,7 @@ import time
 from collections.abc import Callable
 
 from appliance.audit import forwarding, tallies
-from appliance.catalog import image_jobs  # noqa: F401  It declares Huey tasks.
+from appliance.catalog import builder
 from appliance.store import notifications
 from appliance.store.queue import huey
 from appliance.worker import leases, maintenance
@@ -27,6 +27,7 @@ def main() -> None:
     for job in (tallies.catch_up, forwarding.forward, leases.renew):
         threading.Thread(target=_repeat, args=(job,), name=job.__name__, daemon=True).start()
     maintenance.prune()
+    builder.run_pending()
     workers = most_starting() + MOST_SLOW_STEPS + SPARE_THREADS
     huey.create_consumer(workers=workers, worker_type="thread", scheduler_interval=10).run()
 

@@ -10,6 +10,7 @@ from appliance.access import bounds, references
 from appliance.access.callers import Caller
 from appliance.egress import grants
 from appliance.errors import Conflict, Forbidden, Invalid
+from appliance.images.guest import INTERPRETER
 from appliance.machines.model import BOUNDS
 from appliance.policy import parse_narrowing
 from appliance.sandboxes import host, inheritance, queries
@@ -159,6 +160,8 @@ def _joined_env(snapshot: Snapshot, own: Mapping[str, str]) -> dict[str, str]:
 def _image(name: str) -> Image:
     if image := Image.objects.filter(name=name).first():
         return image
+    if name == INTERPRETER:
+        raise Invalid(f'image "{name}" is not built yet; run `fumehood image prepare` on the host, once', field="image")
     raise Invalid(references.missing("image", name, references.names("image")), field="image")
 
 

@@ -77,7 +77,7 @@ def prune_uploads(now: datetime) -> None:
         spent.values_list("sandbox", flat=True).distinct(), lambda pk: InputFile.objects.filter(sandbox=pk).delete()
     )
     importing = ImageJob.objects.filter(state__in=ImageJob.OPEN, upload__isnull=False).values("upload")
-    old = Upload.objects.filter(created_at__lt=before, inputfile=None).exclude(id__in=importing)
+    old = Upload.objects.filter(created_at__lt=before, inputfile=None, builds=None).exclude(id__in=importing)
     batches.write_each(old.values_list("id", flat=True), lambda id: old.filter(id=id).delete())
     kept = set(Upload.objects.values_list("id", flat=True))
     for path in settings.LAYOUT.uploads.iterdir():  # Also what a killed web process was receiving.

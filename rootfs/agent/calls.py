@@ -10,6 +10,8 @@ from .commands import Commands
 from .defaults import Defaults
 from .files import Files
 from .identity import Identity
+from .interpreter.calls import Interpreter
+from .metrics import Metrics
 from .resolver import Resolver
 from .server import Call
 from .spawner import Spawner
@@ -18,7 +20,7 @@ from .watchers import Watchers
 from .wire import Document, Wire
 
 # The host asks for these before it uses a call or a field that an earlier release's agent lacks.
-_ABILITIES = ["partial_input", "links", "stand_in_range", "home_files", "copy", "ports"]
+_ABILITIES = ["partial_input", "links", "stand_in_range", "home_files", "copy", "ports", "code", "metrics"]
 
 # What most work begins with. Read once before the snapshot, their pages are shared by every clone.
 _REHEARSALS = [
@@ -40,6 +42,7 @@ class Agent:
         self._identity = Identity(defaults, additions, resolver, random_device)
         self._rehearsals = _REHEARSALS
         self._commands = commands = Commands(spawner, spool, defaults)
+        self._interpreter = Interpreter(spawner, defaults)
         self.calls: dict[str, Call] = {
             "ping": lambda _: {"abilities": _ABILITIES},
             "warm_up": self._warm_up,
@@ -66,6 +69,8 @@ class Agent:
             "watch": watchers.watch,
             "changes": watchers.changes,
             "unwatch": watchers.unwatch,
+            "metrics": Metrics().report,
+            **self._interpreter.calls,
         }
 
     def _warm_up(self, _: Wire) -> Document:
@@ -75,6 +80,7 @@ class Agent:
         for argv in rehearsals:
             if shutil.which(argv[0], path="/usr/local/bin:/usr/bin:/bin"):
                 self._commands.rehearse(argv)
+        self._interpreter.warm_up()
         self._spawner.restock()
         root = os.open("/", os.O_RDONLY)
         try:

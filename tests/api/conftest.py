@@ -11,6 +11,8 @@ from appliance import uploads
 from appliance.audit import chain, export, tallies
 from appliance.audit.models import Denial, Event
 from appliance.layout import Layout
+from appliance.ports import links
+from appliance.ports.models import Link
 from appliance.sandboxes import lifecycle, outputs, snapshots, submission
 from appliance.sandboxes.models import Image, ImageJob, Sandbox, new_id
 from appliance.site.apply import apply
@@ -40,7 +42,8 @@ class World:
         """Make the request that ROUTES has for `key`, and undo it. The reply's `events` are the kinds it recorded."""
         entry, (method, route) = ROUTES[key], key.split()
         target = self.ids.get(entry.target, entry.target) if target is None else target
-        route = re.sub(r"\{\w+\}", "part", re.sub(r"\{\w+\}", lambda _: str(target), route, count=1))
+        route = re.sub(r"\{\w+\}", lambda _: str(target), route.replace("{port}", "8000"), count=1)
+        route = re.sub(r"\{\w+\}", "part", route)
         body, query = instead.get("body", self.body(key)), entry.query | instead.get("query", {})
         with transaction.atomic():
             head = chain.head()
@@ -88,6 +91,10 @@ def world(layout, agent, other_agent, auditor, operator, admin):
         "image job": ImageJob.objects.create(name="earlier", state="failed").id,
         "event": chain.append([denial(actor=agent.name, task=ended.id)])[0],
     }
+    ImageJob.objects.update(kind="build", sandbox=ids["paused sandbox"])
+    agent.role.permissions += ["ports.open"]
+    agent.role.save()
+    Link.objects.filter(id=links.create(agent, ids["sandbox"], 8000, {})[0].id).update(id="part")
     ids["snapshot"] = snapshots.create(agent, {"sandbox": ids["paused sandbox"], "name": "deps"}).id
     tallies.catch_up()
     callers = {"owner": agent, "other_agent": other_agent, "auditor": auditor, "operator": operator, "admin": admin}

@@ -32,9 +32,7 @@ BODIES = {
 
 
 def passing_caller(key):
-    return next(
-        who for who, status in zip(CALLERS, ROUTES[key].statuses, strict=True) if status < 300 or status == NO_VM
-    )
+    return next(who for who, status in zip(CALLERS, ROUTES[key].statuses, strict=True) if status not in (401, 403, 404))
 
 
 def json_schema(operation):
@@ -42,7 +40,7 @@ def json_schema(operation):
 
 
 def assert_no_fault(reply, key, sent):
-    assert reply.status_code < 500 or reply.status_code == NO_VM == ROUTES[key].statuses[1], (key, sent, reply.data)
+    assert reply.status_code < 500 or reply.status_code == NO_VM in ROUTES[key].statuses, (key, sent, reply.data)
     assert reply.status_code < 400 or reply["Content-Type"] == problems.MEDIA_TYPE, (key, sent)
 
 

@@ -5,7 +5,7 @@ import json
 import sys
 from pathlib import Path
 
-PARTS = ("gateway", "start", "sandbox", "audit", "configuration", "console", "firecracker")
+PARTS = ("gateway", "start", "sandbox", "interpreter", "audit", "configuration", "console", "firecracker")
 REPORT = Path("build/bench.json")
 
 

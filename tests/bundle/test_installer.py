@@ -49,7 +49,7 @@ def test_systemd_accepts_the_units(units):
 
 
 @pytest.mark.parametrize(
-    ("name", "most"), [("web", 20), ("worker", 20), ("gateway", 20), ("nginx", 20), ("launcher", 45)]
+    ("name", "most"), [("web", 20), ("worker", 20), ("gateway", 20), ("ingress", 20), ("nginx", 20), ("launcher", 45)]
 )
 def test_each_unit_is_hardened(units, name, most):
     """On systemd's scale of exposure, where a unit with no hardening has 96."""

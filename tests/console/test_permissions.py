@@ -26,7 +26,10 @@ NEEDS = {
     "task-new": "tasks.submit",
     "sandboxes sandbox sandbox-destroy": f"sandboxes.create {WORK}",
     "sandbox-new sandbox-extend sandbox-fork sandbox-pause sandbox-resume sandbox-commands sandbox-stop "
-    "sandbox-files sandbox-download sandbox-upload sandbox-folder sandbox-remove": "sandboxes.create",
+    "sandbox-files sandbox-download sandbox-upload sandbox-folder sandbox-remove sandbox-terminal "
+    "sandbox-terminal-attach sandbox-terminal-output sandbox-terminal-keys sandbox-terminal-resize": "sandboxes.create",
+    "sandbox-ports sandbox-unlink": "ports.open",
+    "visit": "",
     "snapshots snapshot-remove": f"sandboxes.create {WORK}",
     "snapshot-new": "sandboxes.create",
     "audit-export audit-verify": "audit.view",
@@ -41,8 +44,8 @@ NEEDS = {
     "user-new user-edit user-reset user-deactivate user-reactivate user-delete": "access.manage",
     "token-revoke": "",  # One's own. Another's is tried below.
     "agent-suspend agent-resume lockdown lockdown-lift": "work.contain",
-    "images": f"{VIEW} images.manage",
-    "image-upload image-remove": "images.manage",
+    "images image-job": f"{VIEW} images.manage",
+    "image-upload image-remove image-build image-pull": "images.manage",
     "settings": f"{VIEW} site.manage work.contain",
     "settings-hosts settings-trusted_cas settings-mirrors settings-retention settings-siem settings-sign_in": (
         f"{VIEW} site.manage"

@@ -1,5 +1,7 @@
 """Saving a sandbox, starting work from the snapshot, and removing it, in the console."""
 
+import re
+
 from appliance.sandboxes.models import Sandbox, Snapshot
 from tests.console.support import words
 from tests.sandboxes.support import running
@@ -16,7 +18,7 @@ def test_a_snapshot_is_saved_started_from_and_removed(console, admin, base_image
     for kind, more in (("sandboxes", {"on_timeout": "destroy"}), ("tasks", {"command": "true"})):
         address = f"{kind}/_new/?snapshot={id}"
         assert f'href="/console/{address}"' in console.get("snapshots/").content.decode()
-        assert "It starts from the snapshot deps: image base, 1 vCPU, 256 MiB" in words(console.get(address))
+        assert re.search("snapshot deps: image base, 1 vCPU, 256.MiB", words(console.get(address)))
         page = console.post(address, **console.fields(address) | more).url
         work = Sandbox.objects.latest("number")
         assert (work.from_snapshot, work.memory_mib) == (id, 256)

@@ -57,7 +57,8 @@ def run(site):
         result = agent.execute(sandbox, "\n".join(lines), timeout=900)
         assert result["exit_code"] == 0, result["stdout"] + result["stderr"]
 
-        search = f"env | grep {PASSWORD}; sudo grep -rsl --exclude-dir=tools {PASSWORD} /etc /.cargo /home /root"
+        pattern = f"'{PASSWORD[:-1]}[{PASSWORD[-1]}]'"  # The command itself goes into the trail.
+        search = f"env | grep {pattern}; sudo grep -rsl --exclude-dir=tools {pattern} /etc /.cargo /home /root"
         assert agent.execute(sandbox, search)["stdout"] == ""
         assert site.appliance.admin.events(sandbox=sandbox, verdict="allowed", secret="login")
         assert site.appliance.admin.events(sandbox=sandbox, verdict="denied") == []

@@ -97,7 +97,7 @@ def test_vault_agent_with_the_example(appliance, rotation, tmp_path):
             # A value that was refused is sent again, although it does not change in Vault any more.
             appliance.admin.patch("roles/rotator/", {"permissions": []})
             assert store(THIRD)
-            eventually(lambda: appliance.admin.events(kind="access.refused", actor="rotator"), 120)
+            eventually(lambda: appliance.admin.events(kind="access.refused", agent="rotator"), 120)
             assert arriving() == SECOND
             appliance.admin.patch("roles/rotator/", {"permissions": ["secrets.manage:llm-key"]})
             eventually(lambda: arriving() == THIRD, 120)

@@ -10,6 +10,7 @@ import rootfs
 from appliance.errors import Unavailable
 from appliance.images import build_guest
 from appliance.images.cache import KEEP_UNUSED_SECONDS, cached
+from appliance.images.guest import find_interpreter
 from appliance.machines.cell import AGENT_SOCKET, EGRESS_SOCKET, IMAGE, STATE
 from appliance.machines.processes import Process
 from appliance.machines.programs import find_program, run_program
@@ -26,7 +27,7 @@ def unshare(*namespaces):
 
 
 def unpacked_base():
-    """The files of the image `base`, which are unpacked once and shared by all sandboxes."""
+    """The files of the image `base`. The built-in images are unpacked once, and shared by all sandboxes."""
     trial = subprocess.run(unshare("--mount", "--net", "--pid", "--fork", "true"), capture_output=True, text=True)
     if trial.returncode:
         raise Unavailable(
@@ -34,16 +35,21 @@ def unpacked_base():
             + trial.stderr.strip()
         )
     guest = build_guest()
+    if interpreter := find_interpreter():
+        _unpacked(interpreter.file, interpreter.digest)
+    return _unpacked(guest.base_image, guest.base_digest)
 
+
+def _unpacked(image, digest):
     def unpack(folder):
         # Outside the namespace, an ordinary user cannot remove the files of subordinate ids.
         stale = [one for one in folder.parent.glob("[!.]*") if one.stat().st_mtime < time.time() - KEEP_UNUSED_SECONDS]
         run_program(*unshare(), "rm", "-rf", *stale)
         folder.chmod(0o700)  # The image has setuid programs.
         options = ["-quiet", "-no-progress", "-no-xattrs", "-dest", folder / "root"]
-        run_program(*unshare(), "unsquashfs", *options, "-excludes", guest.base_image, "dev")
+        run_program(*unshare(), "unsquashfs", *options, "-excludes", image, "dev")
 
-    return cached("test-roots", guest.base_digest.removeprefix("sha256:")[:20], unpack) / "root"
+    return cached("test-roots", digest.removeprefix("sha256:")[:20], unpack) / "root"
 
 
 class Namespaces:
@@ -53,6 +59,8 @@ class Namespaces:
 
     def __init__(self):
         self._unpacked = {build_guest().base_digest: str(unpacked_base())}
+        if interpreter := find_interpreter():
+            self._unpacked[interpreter.digest] = str(_unpacked(interpreter.file, interpreter.digest))
 
     def jail(self, folder):
         return folder / "root"

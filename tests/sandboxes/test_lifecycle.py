@@ -185,7 +185,7 @@ def test_the_pool_gives_each_vm_once_and_yields_to_memory(base_image, monkeypatc
 def test_a_small_host_refills_its_pool_after_a_tasks_first_moments(monkeypatch, cpus, age, refills):
     now = timezone.now()
     monkeypatch.setattr(timezone, "now", lambda: now)
-    monkeypatch.setattr(os, "cpu_count", lambda: cpus)
+    monkeypatch.setenv("FUMEHOOD_MAX_STARTING", str(cpus))  # By default it is the number of CPUs.
     assert _has_cpu_to_spare([Sandbox(state="running", started_at=now - timedelta(seconds=age))]) == refills
     assert not _has_cpu_to_spare([Sandbox(state="starting")])
 

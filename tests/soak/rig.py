@@ -11,7 +11,7 @@ import httpx
 from tests.machines.launchers import eventually
 from tests.system.service import Service
 
-PROCESSES = ("web", "worker", "gateway", "launcher")
+PROCESSES = ("web", "worker", "gateway", "launcher", "ingress")
 PATIENCE = 3000
 
 # Each run of a command draws its own number, so that the upstream can tell a second run from a retry.

@@ -88,7 +88,7 @@ def calm(rig, tasks):
 
 
 def survival(rig, _tasks):
-    """A running command loses each of the four processes in turn, and nothing of its output."""
+    """A running command loses each process in turn, and nothing of its output."""
     agent, url = rig.agents[0], rig.service.url
     id = agent.submit(f'n=0; until [ "$(curl -s {url}/echo-later)" = go ]; do echo $((n += 1)); sleep 0.3; done')
     agent.await_output(id, "1\n")
@@ -108,13 +108,14 @@ def survival(rig, _tasks):
 def keep_saving(agent, over):
     """Pauses, forks and resumes sandboxes until `over`, so that there are snapshots to leave behind. Counts them."""
     made = 0
-    while not (over.is_set() and made):
-        with contextlib.suppress(Problem):  # Any of these calls may meet a kill.
+    while not ((calm := over.is_set()) and made):
+        with contextlib.suppress(*([] if calm else [Problem])):  # Any of these calls may meet a kill.
             id = agent.post("sandboxes/", {})["id"]
             agent.get(f"sandboxes/{id}/", wait=30)
             made += agent.post(f"sandboxes/{id}/pause/")["state"] == "paused"
             agent.post(f"sandboxes/{id}/fork/", {"count": 1})
             agent.post(f"sandboxes/{id}/resume/")
+        assert made or not calm, "no sandbox could be paused, even after the kills"
         eventually(lambda: destroy_all(agent), PATIENCE)
         over.wait(3)
     return made
@@ -139,7 +140,7 @@ def random_kills(rig, tasks):
         while time.monotonic() < deadline and (
             not submitting.done() or count(rig, "kind = 'task' AND ended_at IS NULL")
         ):
-            victims = victims or rig.random.sample([*PROCESSES, "vm"], 5)
+            victims = victims or rig.random.sample([*PROCESSES, "vm"], len(PROCESSES) + 1)
             name, vms = victims.pop(), vm_processes(rig.appliance)
             if name != "vm":
                 rig.appliance.kill(name)

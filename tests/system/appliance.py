@@ -182,7 +182,7 @@ class Appliance:
         return Api(self.url, self.admin.post("tokens/", {"account": name})["token"])
 
     def pids(self, name):
-        """Of one of the four processes. The web process is gunicorn's master, then its worker."""
+        """Of one of the processes. The web process is gunicorn's master, then its worker."""
         for pid in _children(self.process.pid):
             if _command_line(pid)[-2:] == ["serve", name]:
                 return [pid, *(_children(pid) if name == "web" else [])]

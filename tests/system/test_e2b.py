@@ -318,20 +318,30 @@ def test_the_async_sdk(site):
     asyncio.run(scenario())
 
 
+def test_signed_urls_need_no_header(box):
+    httpx.post(box.upload_url("signed.txt", use_signature_expiration=60), files={"file": b"signed"}).raise_for_status()
+    assert httpx.get(box.download_url("signed.txt")).text == "signed"
+    assert httpx.get(box.download_url("signed.txt").replace("signed.txt", ".bashrc")).status_code == 401
+
+
+def test_a_key_gives_one_sandbox_whose_network_can_only_narrow(site):
+    with Sandbox.create(idempotency_key="once") as sandbox:
+        assert Sandbox.create(idempotency_key="once").sandbox_id == sandbox.sandbox_id
+        sandbox.update_network({"allow_out": ["docs.e2b.example"]})
+        eventually(lambda: [status(sandbox, url) for url in (site.docs, site.model)] == ["200", "403"])
+        with pytest.raises(e2b.SandboxException, match="can only be narrowed, and this would allow model"):
+            sandbox.update_network({"allow_out": ["model.e2b.example"]})
+
+
 UNSUPPORTED = {
     "network.rules": lambda _: Sandbox.create(network={"rules": {"a.example": [{}]}}),
     "egress_proxy": lambda _: Sandbox.create(network={"egress_proxy": {"address": "proxy.example:1"}}),
     "allow_public_traffic": lambda _: Sandbox.create(network={"allow_public_traffic": True}),
     "volume_mounts": lambda _: Sandbox.create(volume_mounts={"/data": "volume"}),
-    "auto_resume": lambda _: Sandbox.create(lifecycle={"on_timeout": "pause", "auto_resume": True}),
     "paused_retention": lambda _: Sandbox.create(lifecycle={"paused_retention": 60}),
-    "idempotency_key": lambda _: Sandbox.create(idempotency_key="once"),
-    "update_network": lambda box: box.update_network({"allow_internet_access": False}),
     "without memory": lambda box: box.pause(mode="filesystem"),
     "resizing": lambda box: box.connect(on_resume={"memory_mb": 1024}),
-    "metrics": lambda box: box.get_metrics(),
-    "snapshots": lambda box: box.create_snapshot(),
-    "templates": lambda _: e2b.Template.exists("base"),
+    "templates": lambda _: e2b.Template.get_tags("base"),
     "volumes": lambda _: e2b.Volume.create("volume"),
     "metadata on files": lambda box: box.files.write("x", "x", metadata={"a": "b"}),
 }
@@ -358,7 +368,7 @@ def test_older_sdks_and_wildcard_host_names_are_served(appliance, site, box):
     assert httpx.get(f"{appliance.url}/health", headers=headers | {"E2b-Sandbox-Port": "3000"}).status_code == 501
 
 
-def test_the_role_bounds_this_door_too(appliance, box):
+def test_the_role_bounds_the_sdk_too(appliance, box):
     for call, bound in [
         (lambda: Sandbox.create(cpu_count=2), "vcpus"),
         (lambda: Sandbox.create("other-image"), "other-image"),

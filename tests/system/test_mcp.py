@@ -56,10 +56,20 @@ def states(agent):
     return [sandbox["state"] for sandbox in agent.pages("sandboxes/")]
 
 
+def test_code_keeps_its_variables_and_returns_its_chart(agent):
+    async def scenario(call, client):
+        assert await call("run_code", code="x = 6; print('set')") == "stdout:\nset"
+        chart = await client.call_tool("run_code", {"code": "import matplotlib.pyplot as p; p.plot([1, x]); x * 7"})
+        assert "42" in chart.content[0].text and [one.mime_type for one in chart.content[1:]] == ["image/png"]
+        assert "ZeroDivisionError" in await call("run_code", code="1 / 0")
+
+    converse(agent, scenario, "--image", "code-interpreter")
+
+
 def test_a_model_works_in_one_sandbox_which_is_then_destroyed(agent):
     async def scenario(call, client):
         tools = {tool.name: tool for tool in (await client.list_tools()).tools}
-        assert tools.keys() == {"run_command", "read_file", "write_file", "network_access"}
+        assert tools.keys() == {"run_command", "run_code", "read_file", "write_file", "network_access"}
         for tool in tools.values():
             assert tool.description and all(one["description"] for one in tool.input_schema["properties"].values())
         assert states(agent) == []

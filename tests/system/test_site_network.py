@@ -67,7 +67,7 @@ class Site(ExitStack):
 
         def run(command, succeeds=True, **fields):
             result = self.agent.execute(id, command, timeout=1500, **fields)
-            assert (result["exit_code"] == 0) == succeeds, result
+            assert (result["exit_code"] == 0) == succeeds, result["stderr"]
             return result["stdout"] if succeeds else result["stderr"]
 
         def unpack(archive, folder):

@@ -1,4 +1,4 @@
-"""Prometheus metrics. They are read from the database when scraped, so they cover all four processes."""
+"""Prometheus metrics. They are read from the database when scraped, so they cover every process."""
 
 import shutil
 from collections.abc import Iterator

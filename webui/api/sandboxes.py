@@ -8,7 +8,7 @@ from rest_framework.serializers import CharField, IntegerField
 
 from appliance import schemas
 from appliance.errors import Conflict
-from appliance.sandboxes import lifecycle, queries, specs
+from appliance.sandboxes import lifecycle, network, queries, specs
 from appliance.sandboxes.models import Kind, Sandbox
 from appliance.sandboxes.states import State
 from webui.api import work as shared
@@ -88,6 +88,13 @@ class Extend(View):
         return self.reply(lifecycle.extend(request.caller, id, self.body(EXTEND)["timeout"]))
 
 
+class Network(View):
+    @describe("Narrow a sandbox's network", body=specs.NETWORK, reply=SandboxSerializer())
+    def put(self, request: Request, id: str) -> Response:
+        """Replaces its `network`, by one that lets nothing more through. What that no longer allows is closed."""
+        return self.reply(network.narrow(request.caller, id, self.body()))
+
+
 class Pause(Steering):
     @describe("Pause a sandbox, with its memory and processes", reply=SandboxSerializer(), query=shared.FULL_WAIT)
     def post(self, request: Request, id: str) -> Response:
@@ -124,6 +131,7 @@ urlpatterns = [
     path("sandboxes/", Sandboxes.as_view()),
     path("sandboxes/<str:id>/", One.as_view()),
     path("sandboxes/<str:id>/extend/", Extend.as_view()),
+    path("sandboxes/<str:id>/network/", Network.as_view()),
     path("sandboxes/<str:id>/pause/", Pause.as_view()),
     path("sandboxes/<str:id>/resume/", Resume.as_view()),
     path("sandboxes/<str:id>/fork/", Fork.as_view()),

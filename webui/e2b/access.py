@@ -31,7 +31,11 @@ def _signer(sandbox_id: str) -> Signer:
 
 
 def access_token(caller: Caller, sandbox_id: str) -> str:
-    return _signer(sandbox_id).sign(caller.token_id)
+    return token_for(caller.token_id, sandbox_id)
+
+
+def token_for(token_id: str, sandbox_id: str) -> str:
+    return _signer(sandbox_id).sign(token_id)
 
 
 def addressed(request: HttpRequest) -> str:
@@ -46,13 +50,11 @@ def addressed(request: HttpRequest) -> str:
 def by_access_token(request: HttpRequest) -> tuple[Caller, str]:
     """The caller, and the id of the sandbox that it addresses."""
     sandbox_id = addressed(request)
-    if "signature" in request.GET:
-        raise Unsupported("signed URLs (download_url, upload_url)", "use files.read and files.write")
     try:
         token_id = _signer(sandbox_id).unsign(request.headers.get("X-Access-Token", ""))
     except BadSignature:
         raise Unauthenticated("the access token is missing, or is not this sandbox's; connect again") from None
-    return _admit(request, token_id), sandbox_id
+    return admit(request, token_id), sandbox_id
 
 
 def by_traffic_token(request: HttpRequest) -> tuple[Caller, str]:
@@ -63,10 +65,10 @@ def by_traffic_token(request: HttpRequest) -> tuple[Caller, str]:
     sandbox_id = addressed(request)
     if not (token_id := traffic.api_token_id(request.headers.get(names.TOKEN_HEADER, ""), sandbox_id)):
         raise Unauthenticated("the traffic token is missing, or is not this sandbox's; connect again")
-    return _admit(request, token_id), sandbox_id
+    return admit(request, token_id), sandbox_id
 
 
-def _admit(request: HttpRequest, token_id: str) -> Caller:
+def admit(request: HttpRequest, token_id: str) -> Caller:
     token = Token.objects.select_related("account__role").filter(id=token_id).first()
     return authentication.admit(token, reading.source(request.META))
 

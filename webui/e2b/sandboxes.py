@@ -15,20 +15,20 @@ from django.utils.dateparse import parse_datetime
 from appliance import schemas
 from appliance.access.callers import Caller, guarded
 from appliance.environment import host_settings
-from appliance.errors import Conflict, Fault, Invalid, NotFound, Problem, TooMany, Unavailable
+from appliance.errors import Fault, Invalid, NotFound, Problem, TooMany, Unavailable
 from appliance.ports import names, traffic
-from appliance.sandboxes import lifecycle, queries, specs
+from appliance.sandboxes import idempotency, lifecycle, queries, specs
 from appliance.sandboxes.models import Kind, Sandbox
 from appliance.sandboxes.states import UNFINISHED, State
 from appliance.schemas import STRING, integer, record
 from webui.api import reading
 from webui.api.pages import PAGE_BYTES
-from webui.e2b import access, options
+from webui.e2b import access, options, waking
 from webui.e2b.errors import Unsupported
+from webui.e2b.waking import WAIT_SECONDS
 from webui.streams import slot
 
 ENVD_VERSION = "0.6.4"  # The SDKs switch their features on by this.
-WAIT_SECONDS = 55  # The SDKs give up on a request after 60 s.
 _TOO_LATE = "its caller could wait no longer"
 
 _LIST = {
@@ -65,7 +65,10 @@ def _show(sandbox: Sandbox) -> dict[str, Any]:
         "metadata": sandbox.labels,
         "allowInternetAccess": False if sandbox.narrowing.get("deny_all") else None,
         "network": {f"{name}Out": sandbox.narrowing[name] for name in ("allow", "deny") if name in sandbox.narrowing},
-        "lifecycle": {"autoResume": False, "onTimeout": "pause" if sandbox.on_timeout == "pause" else "kill"},
+        "lifecycle": {
+            "autoResume": sandbox.auto_resume,
+            "onTimeout": "pause" if sandbox.on_timeout == "pause" else "kill",
+        },
     }
 
 
@@ -90,7 +93,7 @@ def _domain(request: HttpRequest) -> str:
     return host if name == host_settings.PUBLIC_NAME.lower() else host.removeprefix("api.")
 
 
-def _alive(caller: Caller, id: str) -> Sandbox:
+def alive(caller: Caller, id: str) -> Sandbox:
     """To the SDKs, a sandbox that has ended does not exist."""
     sandbox = queries.get(caller, Kind.SANDBOX, id)
     if sandbox.is_final or sandbox.ending:
@@ -122,17 +125,21 @@ def _started(caller: Caller, id: str, seconds: float = WAIT_SECONDS) -> Sandbox:
 
 
 def create(request: HttpRequest, caller: Caller) -> HttpResponseBase:
-    if "Idempotency-Key" in request.headers:
-        raise Unsupported("idempotency_key")
-    asked = options.new_sandbox(given := _body(request, caller))
+    asked, auto_resume = options.new_sandbox(caller, given := body(request, caller))
     if given.get("network") and given["network"].get("exposeLocalhostPorts") is False and caller.can("ports.open"):
         raise Unsupported("network.expose_localhost_ports=False", "a role without ports.open reaches no port")
     with slot(caller):
-        return JsonResponse(_opened(request, caller, _started(caller, lifecycle.create(caller, asked).id)), status=201)
+        sandbox = lifecycle.create(caller, asked, key := request.headers.get(idempotency.HEADER, ""), auto_resume)
+        if not key:
+            sandbox = _started(caller, sandbox.id)
+        # With a key the caller can ask again, so a sandbox that is late is kept.
+        elif not (sandbox := lifecycle.settled(caller, alive(caller, sandbox.id).id, WAIT_SECONDS)).started_at:
+            raise Unavailable(f"the sandbox has not started: {sandbox.error or 'the host is busy; send this again'}")
+    return JsonResponse(_opened(request, caller, sandbox), status=201)
 
 
 def info(request: HttpRequest, caller: Caller, id: str) -> HttpResponseBase:
-    return JsonResponse(_show(_alive(caller, id)))
+    return JsonResponse(_show(alive(caller, id)))
 
 
 def listing(request: HttpRequest, caller: Caller) -> HttpResponseBase:
@@ -171,33 +178,27 @@ def _time(text: str) -> Any:
 
 def connect(request: HttpRequest, caller: Caller, id: str) -> HttpResponseBase:
     """Resumes a paused sandbox. A running one's deadline moves only if that makes it later."""
-    timeout = options.resumed(_body(request, caller))
-    sandbox = _alive(caller, id)
+    timeout = options.resumed(body(request, caller))
+    sandbox = alive(caller, id)
     guarded(lifecycle.own)(caller, id)
     resuming = sandbox.state != State.RUNNING
     if resuming:
-        with slot(caller):
-            if lifecycle.settled(caller, id, WAIT_SECONDS).state == State.PAUSED:
-                with suppress(Conflict):  # Another call was quicker.
-                    lifecycle.resume(caller, id, timeout)
-            sandbox = lifecycle.settled(caller, id, WAIT_SECONDS)
-        if sandbox.state != State.RUNNING:
-            raise Unavailable(f"sandbox {id} is {sandbox.state}: {sandbox.error or 'the host is busy; try again'}")
+        sandbox = waking.resumed(caller, id, timeout)
     elif timeout and sandbox.deadline and timezone.now() + timedelta(seconds=timeout) > sandbox.deadline:
         sandbox = lifecycle.extend(caller, id, timeout)
     return JsonResponse(_opened(request, caller, sandbox), status=201 if resuming else 200)
 
 
 def set_timeout(request: HttpRequest, caller: Caller, id: str) -> HttpResponseBase:
-    asked = options.accepted(_body(request, caller), record({"timeout": integer(0)}, ["timeout"]))
-    lifecycle.extend(caller, _alive(caller, id).id, asked["timeout"])
+    asked = options.accepted(body(request, caller), record({"timeout": integer(0)}, ["timeout"]))
+    lifecycle.extend(caller, alive(caller, id).id, asked["timeout"])
     return HttpResponse(status=204)
 
 
 def pause(request: HttpRequest, caller: Caller, id: str) -> HttpResponseBase:
-    options.accepted(_body(request, caller), record({}))
+    options.accepted(body(request, caller), record({}))
     with slot(caller):
-        lifecycle.pause(caller, _alive(caller, id).id)
+        lifecycle.pause(caller, alive(caller, id).id)
         sandbox = lifecycle.settled(caller, id, WAIT_SECONDS)
     if _state(sandbox) != "paused":  # Not a 409, which the SDKs read as "it was paused already".
         raise Problem(f"sandbox {id} is {sandbox.state}: {sandbox.error}")
@@ -206,11 +207,11 @@ def pause(request: HttpRequest, caller: Caller, id: str) -> HttpResponseBase:
 
 def fork(request: HttpRequest, caller: Caller, id: str) -> HttpResponseBase:
     schema = record({"timeout": specs.TIMEOUT, "count": lifecycle.FORK_COUNT})
-    asked = options.accepted(_body(request, caller), schema)
+    asked = options.accepted(body(request, caller), schema)
     deadline = time.monotonic() + WAIT_SECONDS
     results: list[dict[str, Any]] = []
     with slot(caller):
-        ids = [copy.id for copy in lifecycle.fork(caller, _alive(caller, id).id, **asked)]
+        ids = [copy.id for copy in lifecycle.fork(caller, alive(caller, id).id, **asked)]
         with _ending_on_error(caller, ids):
             for copy_id in ids:
                 try:
@@ -222,14 +223,14 @@ def fork(request: HttpRequest, caller: Caller, id: str) -> HttpResponseBase:
 
 
 def kill(request: HttpRequest, caller: Caller, id: str) -> HttpResponseBase:
-    lifecycle.end(caller, Kind.SANDBOX, _alive(caller, id).id)
+    lifecycle.end(caller, Kind.SANDBOX, alive(caller, id).id)
     # Waiting lets the next create have this one's place. A caller at its limit of streams must still be able to kill.
     with suppress(TooMany), slot(caller):
         queries.wait_until(caller, Kind.SANDBOX, id, lambda _: False, WAIT_SECONDS)
     return HttpResponse(status=204)
 
 
-def _body(request: HttpRequest, caller: Caller) -> dict[str, Any]:
+def body(request: HttpRequest, caller: Caller) -> dict[str, Any]:
     document = reading.json_body(request)
     caller.confirm()
     return document

@@ -6,11 +6,12 @@ from typing import Any
 
 from django.http import HttpRequest, HttpResponseBase
 
+from appliance.access.callers import Caller
 from appliance.errors import Conflict, NotFound, Unavailable
 from appliance.sandboxes import lifecycle, workspace
 from appliance.sandboxes.states import State
 from appliance.sandboxes.workspace import Workspace
-from webui.e2b import access, errors
+from webui.e2b import access, errors, signatures, waking
 from webui.e2b.errors import NotRunning, Unsupported
 
 View = Callable[..., HttpResponseBase]
@@ -51,14 +52,23 @@ def unsupported(what: str, instead: str = "") -> View:
 
 def _handler(request: HttpRequest, methods: dict[str, View]) -> View:
     if request.method not in methods:
-        raise Unsupported(f"{request.method} {request.path[:200]}")
+        raise Unsupported(f"{request.method} {request.path[:200]}", "the `fumehood` command and the REST API do more")
     return methods[request.method]
 
 
 def enter(request: HttpRequest) -> Workspace:
-    caller, sandbox_id = access.by_access_token(request)
+    if "signature" in request.GET:
+        return workspace_of(*signatures.by_signature(request, access.addressed(request)))
+    return workspace_of(*access.by_access_token(request))
+
+
+def workspace_of(caller: Caller, sandbox_id: str) -> Workspace:
     try:
-        return workspace.enter(caller, sandbox_id)
+        try:
+            return workspace.enter(caller, sandbox_id)
+        except Conflict:
+            waking.wake(caller, sandbox_id)
+            return workspace.enter(caller, sandbox_id)
     except (NotFound, Conflict) as why:
         raise NotRunning(why) from None
 

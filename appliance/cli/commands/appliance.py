@@ -23,6 +23,7 @@ class Process(StrEnum):
     WORKER = "worker"
     LAUNCHER = "launcher"
     GATEWAY = "gateway"
+    INGRESS = "ingress"
 
 
 def up(
@@ -48,7 +49,7 @@ def init(data: Data = None) -> None:
 
 
 def serve(process: Process) -> None:
-    """Run one of the four processes, as a service manager does."""
+    """Run one of the processes, as a service manager does."""
     check_settings()
     layout = Layout.configured()
     most_files = resource.getrlimit(resource.RLIMIT_NOFILE)[1]
@@ -62,6 +63,9 @@ def serve(process: Process) -> None:
     elif process == Process.WORKER:
         setup_django(layout, "appliance.settings")
         from appliance.processes.worker import main
+    elif process == Process.INGRESS:
+        setup_django(layout, "appliance.settings")
+        from appliance.processes.ingress import main
     else:
         setup_django(layout, "appliance.settings")
         from appliance.processes.gateway import main

@@ -13,7 +13,7 @@ import typer
 from appliance.cli import options
 from appliance.cli.printing import byte_size, moment, print_table, say_json
 from appliance.cli.remote import await_running, connect, segment
-from appliance.errors import Problem, TooLarge, Unavailable
+from appliance.errors import Conflict, Invalid, Problem, TooLarge, Unavailable
 from appliance.logs import printable
 
 if TYPE_CHECKING:
@@ -33,11 +33,29 @@ def _note(text: str) -> None:
 
 @image.command("import")
 def import_archive(
-    words: Annotated[list[str], typer.Argument(metavar="[NAME] FILE", help="FILE may be compressed, or - for stdin.")],
+    words: Annotated[
+        list[str],
+        typer.Argument(metavar="[NAME] FILE", help="FILE may be compressed, - for stdin, or docker://HOST/IMAGE:TAG."),
+    ],
     name: Annotated[str | None, typer.Option(help="The image's name. By default, the file's.")] = None,
     tag: Annotated[str | None, typer.Option(help="Which image to take, if the archive holds several.")] = None,
+    profile: options.Profile = None,
+    secrets: options.Secrets = None,
+    disk_mib: options.Disk = None,
 ) -> None:
-    """Make or replace an image from a `docker save` or OCI archive."""
+    """Make or replace an image from a `docker save` or OCI archive, or from a registry, by way of a sandbox."""
+    in_sandbox = options.given(profile=profile, secrets=secrets, disk_mib=disk_mib)
+    if re.match(r"(docker|https?)://", words[-1]):
+        if tag or len(words) + bool(name) != 2:
+            raise typer.BadParameter("give the image's name, and a reference that has its tag")
+        client = connect()
+        return _follow(
+            client, client.post("image-pulls/", {"name": name or words[0], "reference": words[-1], **in_sandbox})
+        )
+    if in_sandbox:
+        raise typer.BadParameter(
+            "--profile, --secret and --disk-mib are for a pull, whose source begins with docker://"
+        )
     if len(words) == 2 and not name:
         name, file = words[::-1] if os.path.isfile(words[0]) and not os.path.isfile(words[1]) else words
     elif len(words) == 1 and (name or words[0] != "-"):
@@ -59,7 +77,12 @@ def import_archive(
 @image.command(context_settings={"ignore_unknown_options": True})
 def build(
     name: Name,
-    command: Annotated[list[str], typer.Argument(metavar="-- CMD...")],
+    command: Annotated[list[str] | None, typer.Argument(metavar="[-- CMD...]")] = None,
+    file: Annotated[Path | None, typer.Option(help="A Dockerfile, in place of a command.", metavar="FILE")] = None,
+    context: Annotated[
+        Path | None, typer.Option(help="What COPY reads. Else the Dockerfile's folder.", metavar="DIR")
+    ] = None,
+    build_arg: Annotated[list[str] | None, typer.Option(help="A value for an ARG.", metavar="NAME=VALUE")] = None,
     start: Annotated[str | None, typer.Option("--from", help="The image to start from.", metavar="NAME")] = None,
     profile: options.Profile = None,
     secrets: options.Secrets = None,
@@ -71,14 +94,24 @@ def build(
     memory_mib: options.Memory = None,
     disk_mib: options.Disk = None,
 ) -> None:
-    """Run a command in a new sandbox and, if it succeeds, save the sandbox's files as an image."""
+    """Run a Dockerfile or one command in a new sandbox and, if that succeeds, save its files as an image."""
     from appliance.cli.terminal import attach
 
-    client = connect()
-    client.post("images/", {"name": name}, params={"check": True})
-    timeout = timeout or min(client.get("me/")["role"]["limits"].get("timeout", _BUILD_SECONDS), _BUILD_SECONDS)
     sizes = {"timeout": timeout, "vcpus": vcpus, "memory_mib": memory_mib, "disk_mib": disk_mib}
     request = options.given(image=start, profile=profile, secrets=secrets, env=options.pairs(env, "--env"), **sizes)
+    if bool(command) == bool(file or context) or (command and build_arg):
+        raise typer.BadParameter("give either a command after --, or a Dockerfile by --file or --context")
+    if not command:
+        if start or workdir or user != "root":
+            raise typer.BadParameter("a Dockerfile has FROM, WORKDIR and USER; leave out --from, --workdir and --user")
+        file = file or Path(context or "", "Dockerfile")
+        request |= options.given(name=name, build_args=options.pairs(build_arg, "--build-arg"))
+        return _build_dockerfile(connect(), request, file, context or file.parent)
+    client = connect()
+    client.post("images/", {"name": name}, params={"check": True})
+    request["timeout"] = timeout or min(
+        client.get("me/")["role"]["limits"].get("timeout", _BUILD_SECONDS), _BUILD_SECONDS
+    )
     for number in (signal.SIGTERM, signal.SIGHUP):
         signal.signal(number, signal.default_int_handler)
     sandbox = client.post("sandboxes/", {**request, "labels": {"builds": name}}, params={"wait": 0})
@@ -100,9 +133,57 @@ def _make(client: "Client", request: dict[str, Any]) -> None:
         job = client.get(f"image-jobs/{job['id']}/", wait=2)
         if job["progress"] not in ("", shown):
             _note(shown := job["progress"])
+    _report(job)
+
+
+def _build_dockerfile(client: "Client", request: dict[str, Any], file: Path, context: Path) -> None:
+    from appliance.cli import build_context
+
+    try:
+        request["dockerfile"] = file.read_text("utf-8-sig")
+    except UnicodeDecodeError:
+        raise Invalid(f"{file} is not UTF-8 text") from None
+    client.post("image-builds/", request, params={"check": True})
+    if re.search(r"^\s*COPY\b", request["dockerfile"], re.IGNORECASE | re.MULTILINE):
+        _note(f"uploading {context}")
+        request["context"] = build_context.upload(client, context)
+    _follow(client, client.post("image-builds/", request))
+
+
+def _follow(client: "Client", job: dict[str, Any]) -> None:
+    """Print the log of a build or a pull. Ctrl-C cancels it."""
+    offset = 0
+    log: dict[str, Any] = {"entries": []}
+    try:
+        while log["entries"] or not job["ended_at"]:
+            log = client.get(f"image-jobs/{job['id']}/log/", offset=offset, wait=30)
+            job, offset = log["job"], offset + len(log["entries"])
+            for entry in log["entries"]:
+                _note(entry["text"])
+    except KeyboardInterrupt:
+        client.delete(f"sandboxes/{job['sandbox']}/")
+        raise
+    _report(job)
+
+
+def _report(job: dict[str, Any]) -> None:
     if job["state"] != "succeeded":
         raise Problem(f'image "{job["name"]}" was not made: {job["error"]}')
     print(job["name"], job["digest"])
+
+
+@image.command()
+def prepare() -> None:
+    """On the appliance's host: build the image code-interpreter from Debian's packages, and add it. A bundle has it."""
+    from appliance.cli import host, initial
+    from appliance.images.guest import INTERPRETER, build_interpreter
+
+    built, layout = build_interpreter(_note), host.local_layout()
+    if layout.database.exists():  # Otherwise the first start adds it.
+        host.setup_django(layout, "appliance.settings")
+        if not initial.add_interpreter(layout, built):
+            raise Conflict(f'this site has an image "{INTERPRETER}" of its own; remove that first')
+    print(INTERPRETER, built.digest)
 
 
 @image.command("list")

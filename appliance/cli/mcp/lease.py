@@ -9,7 +9,7 @@ from typing import Any
 from appliance.cli.client import Client
 from appliance.errors import Forbidden, Problem, Unavailable
 
-_START_PATIENCE = 300
+_START_SECONDS = 300
 _ON_ITS_WAY = ("queued", "starting", "pausing")
 
 
@@ -56,7 +56,7 @@ class Lease:
         return sandbox
 
     def _settled(self) -> dict[str, Any]:
-        give_up = time.monotonic() + _START_PATIENCE
+        give_up = time.monotonic() + _START_SECONDS
         while (sandbox := self._client.get(f"sandboxes/{self._id}/", wait=30))["state"] in _ON_ITS_WAY:
             if time.monotonic() > give_up:
                 raise Unavailable(f"the sandbox is still {sandbox['state']}, because the host is busy; try again")

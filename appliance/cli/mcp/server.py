@@ -33,7 +33,7 @@ def serve(client: Client, request: Mapping[str, Any]) -> None:
     tools = Tools(client, lease)
     server = MCPServer("fumehood", instructions=INSTRUCTIONS, version=__version__, log_level="WARNING")
     reading = (tools.read_file, tools.network_access)
-    for tool in (tools.run_command, tools.write_file, *reading):
+    for tool in (tools.run_command, tools.run_code, tools.write_file, *reading):
         server.add_tool(
             _as_text(tool, lease),
             description=inspect.getdoc(tool),
@@ -55,11 +55,11 @@ def serve(client: Client, request: Mapping[str, Any]) -> None:
         lease.end()
 
 
-def _as_text(tool: Callable[..., Any], lease: Lease) -> Callable[..., Awaitable[str]]:
+def _as_text(tool: Callable[..., Any], lease: Lease) -> Callable[..., Awaitable[list[Any]]]:
     """The tool as the server calls it: with progress while it works, and its paragraphs as one text."""
 
     @functools.wraps(tool)
-    async def run(context: Context, **arguments: Any) -> str:
+    async def run(context: Context, **arguments: Any) -> list[Any]:
         call = functools.partial(tool, **arguments)
         progress = asyncio.create_task(_report_progress(context))
         try:
@@ -68,7 +68,8 @@ def _as_text(tool: Callable[..., Any], lease: Lease) -> Callable[..., Awaitable[
             raise ToolError("\n\n".join([str(problem), *lease.news()])) from None
         finally:
             progress.cancel()
-        return "\n\n".join([*lease.news(), *paragraphs])
+        text = "\n\n".join([*lease.news(), *(one for one in paragraphs if isinstance(one, str))])
+        return [text, *(one for one in paragraphs if not isinstance(one, str))]
 
     # The server passes the context to a function whose annotations ask for it.
     run.__annotations__ = {**tool.__annotations__, "context": Context}

@@ -1,11 +1,13 @@
 """The tools. Their docstrings and parameter descriptions are what the model reads."""
 
+from base64 import b64decode
 from contextlib import suppress
 from functools import partial
-from typing import Annotated
+from typing import Annotated, Literal
 
 import anyio
 from anyio.to_thread import run_sync as in_thread
+from mcp.server.mcpserver import Image
 from pydantic import Field
 
 from appliance.cli.client import Client
@@ -16,6 +18,7 @@ from appliance.errors import Invalid, Problem, TooLarge
 
 _MOST_READ = 64 << 20
 _POLL_SECONDS = 30
+_MOST_IMAGES = 8
 # Bash where the image has it, as models write for it.
 _SHELL = ["/bin/sh", "-c", 'command -v bash >/dev/null && exec bash -c "$0"; exec sh -c "$0"']
 
@@ -23,7 +26,7 @@ Path = Annotated[str, Field(description="An absolute path, or one relative to th
 
 
 class Tools:
-    """Each returns paragraphs."""
+    """Each returns paragraphs, and `run_code` images too."""
 
     def __init__(self, client: Client, lease: Lease) -> None:
         self._client, self._lease = client, lease
@@ -58,6 +61,31 @@ class Tools:
                 await in_thread(self._client.post, f"{route}signal/", {"signal": "SIGKILL"})
             raise
         return [*wording.result(result, timeout), *wording.denials(await in_thread(self._lease.denials))]
+
+    def run_code(
+        self,
+        code: Annotated[str, Field(description="The code. Its last expression's value is returned.", min_length=1)],
+        language: Annotated[Literal["python", "javascript", "bash"], Field(description="Its language.")] = "python",
+        timeout: Annotated[int, Field(description="Seconds after which it is interrupted.", ge=1, le=60)] = 60,
+    ) -> list[str | Image]:
+        """Run code in the sandbox as in a notebook, and get its output, its value and the charts that it shows.
+
+        Variables last between calls. Python needs the image code-interpreter, which has pandas and matplotlib.
+        """
+        run = self._client.post(
+            self._route("code/", timeout), {"code": code, "language": language, "timeout": timeout}, timeout=None
+        )
+        images = [
+            Image(data=b64decode(one[kind]), format=kind)
+            for one in run["results"]
+            for kind in ("png", "jpeg")
+            if kind in one
+        ]
+        return [
+            *wording.execution(run, len(images) - _MOST_IMAGES),
+            *wording.denials(self._lease.denials()),
+            *images[:_MOST_IMAGES],
+        ]
 
     def read_file(
         self,

@@ -41,6 +41,16 @@ def result(command: Mapping[str, Any], timeout: int) -> list[str]:
     return parts
 
 
+def execution(run: Mapping[str, Any], images_left_out: int) -> list[str]:
+    """Describe a run of code."""
+    error = run["error"] and "\n".join([f"{run['error']['name']}: {run['error']['value']}", run["error"]["traceback"]])
+    values = "\n".join(one["text"] for one in run["results"] if "text" in one)
+    parts = {"stdout": run["stdout"], "stderr": run["stderr"], "result": values, "error": error}
+    paragraphs = [f"{name}:\n{shortened(text.rstrip())}" for name, text in parts.items() if text]
+    paragraphs += [f"[{images_left_out} more images were left out.]"] if images_left_out > 0 else []
+    return paragraphs or ["The code ran, and gave no output."]
+
+
 def advice(reason: str) -> str:
     return _ADVICE.get(reason, _ASK)
 

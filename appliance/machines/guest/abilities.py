@@ -12,3 +12,5 @@ class Ability(Enum):
     PORTS = "open a connection to a port"
     HOME_FILES = "write a mirror's configuration into home folders, which Gradle needs"
     COPY = "copy files for a build"
+    CODE = "run code in a context"
+    METRICS = "report its use of processors, memory and disk"

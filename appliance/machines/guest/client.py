@@ -8,18 +8,19 @@ from typing import Any
 
 from appliance.errors import Conflict
 from appliance.machines.guest.abilities import Ability
-from appliance.machines.guest.connections import LONGEST_DISK_JOB, Connections
+from appliance.machines.guest.connections import LONGEST_DISK_JOB
 from appliance.machines.guest.errors import GuestUnreachable, OldAgent
-from appliance.machines.guest.replies import Change, Command, Entry, Exit, Output
+from appliance.machines.guest.interpreter import InterpreterCalls
+from appliance.machines.guest.replies import Change, Command, Entry, Exit, Output, Sample
 from appliance.machines.guest.wire import CHUNK, MAX_DOCUMENT, Download
 
 MAX_OUTPUT_BYTES = 64 << 20
 MAX_ENTRIES = 10_000
 _MAX_COMMANDS = 1024
-_MAX_CHANGES = 1000
+_MAX_CHANGES = _MAX_SAMPLES = 1000
 
 
-class Guest(Connections):
+class Guest(InterpreterCalls):
     """A blocking, thread-safe client of one VM's agent.
 
     Each call opens a connection. Inside `with guest:` calls reuse one, which is faster; do not keep the block open
@@ -69,6 +70,11 @@ class Guest(Connections):
     def warm_up(self) -> None:
         """Run the start-up paths once: before a template's snapshot, and (much more briefly) in a pooled clone."""
         self._call("warm_up", wait=LONGEST_DISK_JOB)
+
+    def metrics(self) -> list[Sample]:
+        """Return what the guest says of its last hour, ending with a sample of now."""
+        self.require(Ability.METRICS)
+        return self._call("metrics", longest=MAX_DOCUMENT)[0].each("samples", Sample.parse, _MAX_SAMPLES)
 
     def prepare(
         self,

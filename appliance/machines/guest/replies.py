@@ -203,3 +203,21 @@ class Change:
     @classmethod
     def parse(cls, fields: Fields) -> Self:
         return cls(fields.text("name"), fields.choice("kind", ("create", "write", "remove", "rename", "chmod")))
+
+
+@dataclass(frozen=True)
+class Sample:
+    """A guest's use of its machine at one time. Sizes are in bytes."""
+
+    time: float
+    cpu_permille: int
+    memory_total: int
+    memory_used: int
+    memory_cached: int
+    disk_total: int
+    disk_used: int
+
+    @classmethod
+    def parse(cls, fields: Fields) -> Self:
+        sizes = ("memory_total", "memory_used", "memory_cached", "disk_total", "disk_used")
+        return cls(fields.seconds("time"), fields.integer("cpu_permille", 0, 1000), *map(fields.integer, sizes))

@@ -27,7 +27,7 @@ from webui.streams import slot
 
 SHOWN_BYTES = 256 << 10
 SHOWN_COMMANDS = 20
-_PATIENCE = 0.5
+_WAIT_SECONDS = 0.5
 
 
 class CommandForm(forms.Form):
@@ -41,13 +41,13 @@ class FolderForm(forms.Form):
 
 
 @contextmanager
-def _inside(request: Request, id: str) -> Iterator[Workspace]:
+def inside(request: Request, id: str) -> Iterator[Workspace]:
     """A guest may never answer, so each call into one holds a place among the streams."""
     with slot(request.caller), workspace.enter(request.caller, id) as space:
         yield space
 
 
-def _way_out(request: Request, id: str) -> HttpResponseBase | None:
+def way_out(request: Request, id: str) -> HttpResponseBase | None:
     """These tabs exist only while the sandbox runs."""
     if request.method == "POST" or lifecycle.own(request.caller, id).state == State.RUNNING:
         return None
@@ -57,10 +57,10 @@ def _way_out(request: Request, id: str) -> HttpResponseBase | None:
 
 @page("sandboxes.create", methods=FORM)
 def commands(request: Request, id: str) -> HttpResponseBase:
-    if out := _way_out(request, id):
+    if out := way_out(request, id):
         return out
     form = CommandForm(flows.posted(request))
-    with _inside(request, id) as space:
+    with inside(request, id) as space:
 
         def start() -> HttpResponseBase:
             line = form.cleaned_data["command"]
@@ -84,7 +84,7 @@ def commands(request: Request, id: str) -> HttpResponseBase:
 
 def _result(space: Workspace, command_id: str) -> dict[str, Any]:
     """The start of both streams, as far as they have come."""
-    streams, deadline, cut = {"stdout": b"", "stderr": b""}, time.monotonic() + _PATIENCE, False
+    streams, deadline, cut = {"stdout": b"", "stderr": b""}, time.monotonic() + _WAIT_SECONDS, False
     try:
         for piece in space.follow(command_id):
             streams["stdout"] += piece.stdout
@@ -101,17 +101,17 @@ def _result(space: Workspace, command_id: str) -> dict[str, Any]:
 @page("sandboxes.create", methods=WRITE)
 def stop(request: Request, id: str) -> HttpResponseBase:
     command_id = request.GET.get("command", "")
-    with _inside(request, id) as space:
+    with inside(request, id) as space:
         space.signal(command_id, signal.SIGKILL)
     return redirect(_address("sandbox-commands", id, command=command_id))
 
 
 @page("sandboxes.create")
 def files(request: Request, id: str) -> HttpResponseBase:
-    if out := _way_out(request, id):
+    if out := way_out(request, id):
         return out
     folder, why, entries = request.GET.get("path") or ".", "", []
-    with _inside(request, id) as space:
+    with inside(request, id) as space:
         try:
             folder = space.stat(folder).path
             entries = sorted(space.listdir(folder), key=lambda entry: (entry.kind != "directory", entry.name))
@@ -134,7 +134,7 @@ def download(request: Request, id: str) -> HttpResponseBase:
 @page("sandboxes.create", methods=WRITE)
 def upload(request: Request, id: str) -> HttpResponseBase:
     """The body is the file itself, so it streams into the guest and never lies on the host."""
-    with _inside(request, id) as space:
+    with inside(request, id) as space:
         place = posixpath.join(_place(request), posixpath.basename(request.GET.get("file", "")))
         if "check" in request.GET:  # A browser does not listen for a refusal while it is sending.
             return HttpResponse(status=204)

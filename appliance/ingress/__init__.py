@@ -1,0 +1,1 @@
+"""The ingress: the proxy through which visitors reach sandboxes' ports. It holds no key."""

@@ -1,0 +1,1 @@
+"""The code interpreter: long-lived kernels in the workload, and the runs that the host sends them."""
