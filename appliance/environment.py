@@ -74,7 +74,7 @@ def address_range(text: str) -> str:
 
 
 class Variable(Generic[T]):
-    """One setting. `parse` raises ValueError with what the value must be, and perhaps a hint. `shown` words a default that varies."""
+    """One setting. `parse` raises ValueError with what it must be, and any hint. `shown` words a varying default."""
 
     def __init__(self, parse: Callable[[str], T], default: Any, meaning: str, shown: str = "") -> None:
         self.parse, self.meaning, self.shown = parse, meaning, shown or str(default or "")

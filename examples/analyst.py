@@ -3,9 +3,9 @@
     export E2B_API_KEY=$(fumehood token create analyst) E2B_DOMAIN=sandboxes.corp.example
     python analyst.py https://reports.corp.example/sales.csv "Show revenue by region" chart.png
 
-The agent's role needs the image code-interpreter, and a default profile that allows the CSV's host. If that host wants a
-login, the gateway adds it. This program needs an OpenAI-compatible server at OPENAI_BASE_URL; the project's test of it
-uses a scripted one, not a model.
+The agent's role needs the image code-interpreter, and a default profile that allows the CSV's host. If that host wants
+a login, the gateway adds it. This program needs an OpenAI-compatible server at OPENAI_BASE_URL; the project's test of
+it uses a scripted one, not a model.
 """
 
 import base64

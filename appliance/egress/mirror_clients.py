@@ -127,7 +127,6 @@ def _conda(mirror: Mirror) -> Setup:
         "default_channels": [url + channel for channel in channels],
         "notify_outdated_conda": False,
     }
-    settings["ssl_verify"] = "/etc/ssl/certs/ca-certificates.crt"  # mamba would take its own environment's bundle.
     return Setup(files={"/etc/conda/.condarc": "".join(f"{key}: {json.dumps(one)}\n" for key, one in settings.items())})
 
 

@@ -55,7 +55,7 @@ def from_stream(
     with tempfile.TemporaryFile(dir=within) as file, _scratch(within) as folder:
         file.writelines(tar)
         file.seek(0)
-        yield _convert(file, folder, watch, is_image=is_image, limit=limit)
+        yield _convert(file, folder, watch, is_image=is_image, limit=limit, tag="")
 
 
 from_root = partial(from_stream, is_image=False)

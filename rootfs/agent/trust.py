@@ -30,6 +30,7 @@ _JAVA_STORES = [
 _ANCHOR = "/usr/local/share/ca-certificates/fumehood.crt"
 _RED_HAT_ANCHORS = "/etc/pki/ca-trust/source/anchors"
 _BUNDLE_VARIABLES = [
+    "MAMBA_SSL_VERIFY",
     "SSL_CERT_FILE",  # OpenSSL, Python's ssl, httpx, uv, Go and Ruby.
     "REQUESTS_CA_BUNDLE",
     "CURL_CA_BUNDLE",

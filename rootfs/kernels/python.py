@@ -16,6 +16,7 @@ import contextlib
 import gc
 import importlib
 import json
+import logging
 import random
 import signal
 import socket
@@ -136,7 +137,9 @@ def start_kernel() -> Any:
     environment = {"TERM": "dumb", "PAGER": "cat", "MPLBACKEND": "module://matplotlib_inline.backend_inline"}
     environment |= os.environ
     config = Config(HistoryManager={"enabled": False}, InteractiveShell={"colors": "NoColor", "display_page": True})
-    kernel = IPythonKernel.instance(config=config, session=ChannelSession(key=b""))
+    kernel = IPythonKernel.instance(
+        config=config, session=ChannelSession(key=b""), log=logging.Logger("kernel", logging.WARNING)
+    )
     kernel.io_loop = IOLoop.current()
     os.environ.clear()  # The kernel has asked programs for colours, which only a notebook shows.
     os.environ.update(environment)

@@ -22,9 +22,10 @@ until curl -s localhost:5173; do sleep 0.2; done
 ATTACK = """async (console) => {
     document.cookie = "__Host-fumehood_session=planted; Domain=site.localhost; Path=/; Secure";
     document.cookie = "fumehood_session=planted; Domain=site.localhost; Path=/";
-    const read = (path) => fetch(console + path, { credentials: "include" }).then((reply) => reply.text(), () => "blocked");
+    const credentials = "include";
+    const read = (path) => fetch(console + path, { credentials }).then((reply) => reply.text(), () => "blocked");
     const body = new URLSearchParams({ why: "forged" });
-    await fetch(console + "/console/settings/lockdown/", { method: "POST", mode: "no-cors", credentials: "include", body });
+    await fetch(console + "/console/settings/lockdown/", { method: "POST", mode: "no-cors", credentials, body });
     return [await read("/console/"), await read("/api/v1/me/"), document.cookie];
 }"""
 FORM = """(console) => {

@@ -1,7 +1,6 @@
 """Images from a Dockerfile, from the SDK's `Template.build`, and from a registry."""
 
 import gzip
-import json
 import shutil
 from pathlib import Path
 
@@ -41,7 +40,7 @@ def small(appliance):
         *links,
     )
     with registry.Registry(ca, "registry.builds.example") as server:
-        server.push_image("team/small", "1", json.dumps(config_of([layer])).encode(), [gzip.compress(layer)])
+        server.push_image("team/small", "1", config_of([layer]), [gzip.compress(layer)])
         site = {"hosts": server.hosts, "trusted_cas": {"builds": ca.pem}, "secrets": {"builds": server.secret}}
         appliance.apply(site | {"profiles": {"builds": {"allow": [f"GET,HEAD {server.url}/v2/team/"]}}})
         appliance.set_secret("builds", registry.PASSWORD)
@@ -147,5 +146,5 @@ def test_the_sdk_builds_a_template(appliance, small, tmp_path):
             assert sandbox.get_info().memory_mb == 256
         with pytest.raises(e2b.BuildException, match="step 1: the command ended with 1"):
             e2b.Template.build(e2b.Template().from_image("small").run_cmd("exit 1"), "broken", cpu_count=1)
-        with pytest.raises(e2b.BuildException, match="does not support set_start_cmd; .* create_snapshot"):
+        with pytest.raises(e2b.BuildException, match=r"does not support set_start_cmd; .* create_snapshot"):
             e2b.Template.build(e2b.Template().from_base_image().set_start_cmd("serve", "true"), "broken", cpu_count=1)

@@ -182,7 +182,7 @@ def test_the_openai_agents_sdk(agent):
         worker = SandboxAgent(name="worker", model=model, capabilities=[Shell()], default_manifest=Manifest())
         assert run().final_output == "done"
         assert b"42 on fh-" in server.requests[1].body
-        with pytest.raises(Exception, match="does not support network.allow_public_traffic"):
+        with pytest.raises(Exception, match=r"does not support network\.allow_public_traffic"):
             run(exposed_ports=(8000,))
 
 
@@ -214,7 +214,9 @@ def test_clones_have_a_started_kernel_and_random_numbers_of_their_own(appliance,
     from tests.bench.interpreter import await_template
 
     await_template(appliance, agent)
-    code = "import sys; started = 'pandas' in sys.modules; import random, numpy; [started, random.random(), numpy.random.rand()]"
+    code = (
+        "import sys; old = 'pandas' in sys.modules; import random, numpy; [old, random.random(), numpy.random.rand()]"
+    )
     with Sandbox.create() as one, Sandbox.create() as other:
         draws = [sandbox.run_code(code).results[0].json for sandbox in (one, other)]
         [fork] = one.fork()

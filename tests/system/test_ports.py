@@ -113,7 +113,7 @@ def test_no_port_is_public(site):
 
 def test_ports_need_the_permission_and_the_sandbox(site):
     plain = site.agent("plain")
-    with pytest.raises(Forbidden, match="ports.open"):
+    with pytest.raises(Forbidden, match=r"ports\.open"):
         plain.post(f"sandboxes/{plain.sandbox()}/ports/8000/links/")
     with pytest.raises(Forbidden, match="only its owner"):
         site.admin.post(f"sandboxes/{site.app.id}/ports/8000/access/")

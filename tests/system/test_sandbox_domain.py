@@ -28,7 +28,8 @@ with Sandbox.create() as box:
     box.commands.run("python3 -m http.server 8000", background=True)
     box.commands.run("until curl -s localhost:8000; do sleep 0.1; done")
     url, token = f"https://{box.get_host(8000)}", {"E2B-Traffic-Access-Token": box.traffic_access_token}
-    print(box.run_code("6 * 7").text, httpx.get(box.download_url("index.html")).text, httpx.get(url, headers=token).text)
+    print(box.run_code("6 * 7").text, httpx.get(box.download_url("index.html")).text, end=" ")
+    print(httpx.get(url, headers=token).text)
     print(httpx.get(url).status_code, httpx.get(f"{url}/console/", headers=token).status_code)
     print(httpx.get(f"https://other.{box.sandbox_domain}/console/").status_code)
 """
@@ -56,8 +57,8 @@ def wildcard_dns(port):
 def installers_nginx(ca, host):
     nginx = Program()
     for name, covered in (("console", "fumehood.corp.example"), ("sandboxes", f"*.{DOMAIN}")):
-        for ending in ("crt", "key"):
-            nginx.write(f"{name}.{ending}", ca.issue(covered))
+        nginx.write(f"{name}.key", pem := ca.issue(covered))
+        nginx.write(f"{name}.crt", pem)
     files = {"certificate": nginx.folder / "console", "sandbox_certificate": nginx.folder / "sandboxes"}
     config = jinja2.Template(TEMPLATE.read_text(), trim_blocks=True).render(host=host, **files)
     for installed, here in {
