@@ -19,9 +19,10 @@
     - name: Put back the old release, its settings and its data
       ansible.builtin.shell: | # noqa: command-instead-of-module
         set -eu
-        systemctl stop fumehood.target fumehood-nginx {{ processes }}
+        systemctl stop fumehood.target 'fumehood-*.service'
         rm -rf /etc/fumehood
         cp -a {{ backups }}/settings /etc/fumehood
+        rm -f /etc/systemd/system/fumehood-*.service
         {{ old_release }}/bin/activate
         rm -rf {{ release }}
         {{ restore }} || [ $? = 3 ]

@@ -1,6 +1,9 @@
 ---
-- name: Start the old release
-  ansible.builtin.command: systemctl start fumehood.target fumehood-nginx {{ processes }} # noqa: command-instead-of-module
+- name: Start the old release, which may have other processes than this one
+  ansible.builtin.shell: | # noqa: command-instead-of-module
+    set -eu
+    cd {{ old_release }}/systemd
+    systemctl start fumehood.target fumehood-*.service
   changed_when: true
 
 - name: Wait for the old release

@@ -7,7 +7,7 @@
       changed_when: true
 
     - name: Stop the old release
-      ansible.builtin.command: systemctl stop fumehood.target fumehood-nginx {{ processes }} # noqa: command-instead-of-module
+      ansible.builtin.command: systemctl stop fumehood.target 'fumehood-*.service' # noqa: command-instead-of-module
       changed_when: true
 
     - name: Back up its data and settings

@@ -18,27 +18,21 @@ from appliance.ports import names
 BUFFER = 1 << 16
 GRACE_SECONDS = 5  # A client that has stopped sending gets its reply, until that is silent for so long.
 _BROKEN = (OSError, httpx.TransportError, anyio.ClosedResourceError)
-_REQUEST_LINE = re.compile(rb"[A-Z]+ /")
-_SESSION = re.compile(rb"(?<=[ -]fumehood_session=)[a-z0-9]{1,32}")
+_COOKIES = re.compile(rb"([ -]fumehood_(?:session|csrf)=)([A-Za-z0-9]{1,64})")
 
 
 class CookieMask:
-    """Overwrites the console's session cookie in a stream of HTTP requests.
+    """Overwrites the console's cookies in what is sent to a guest.
 
-    Cookies ignore ports, so a browser sends that of a console on 127.0.0.1 to a forwarded port too.
+    Cookies ignore ports, so a browser sends those of a console on 127.0.0.1 to a forwarded port too.
     """
 
     def __init__(self) -> None:
-        self._is_http: bool | None = None
         self._tail = b""
 
     def apply(self, data: bytes) -> bytes:
-        if self._is_http is None:
-            self._is_http = bool(_REQUEST_LINE.match(data))
-        if not self._is_http:
-            return data
-        masked = _SESSION.sub(lambda found: b"x" * len(found[0]), self._tail + data)
-        self._tail = masked[-64:]
+        masked = _COOKIES.sub(lambda found: found[1] + b"x" * len(found[2]), self._tail + data)
+        self._tail = masked[-96:]
         return masked[len(masked) - len(data) :]
 
 

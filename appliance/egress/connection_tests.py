@@ -1,6 +1,7 @@
 """Has the gateway make one real, recorded request, to test a secret or the site's proxy."""
 
 import json
+import re
 import socket
 from dataclasses import dataclass
 from pathlib import Path
@@ -49,7 +50,7 @@ def of_secret(caller: Caller, name: str, url: str = "") -> Outcome:
         raise Conflict(f'secret "{name}" has no value; set one with `fumehood secret set {name}`')
     url = url.strip() or usual_url(secret)
     method, rule = _covering(secret, url)
-    answer = _ask(caller, method=method, url=url, rule=rule, secret=name)
+    answer = _ask(caller, method=method, url=url, rule=rule, secrets=[name, *_certificates(caller, secret)])
     status = answer["status"]
     if answer["error"]:
         return _outcome(False, f"the request failed: {answer['why']}", url, answer)
@@ -72,9 +73,9 @@ def of_proxy(caller: Caller, url: str = "") -> Outcome:
     profile = policy.compile_profile([f"{request.scheme}://{authority(request.host, request.port)}"])
     if policy.decide(profile, request, policy.Site(hosts=grants.hosts(), proxy=proxy)).via == "direct":
         raise Invalid("this host is in `hosts` or in `direct`, so it never passes the proxy", field="url")
-    answer = _ask(caller, method="GET", url=url, rule="", secret="")
+    answer = _ask(caller, method="GET", url=url, rule="", secrets=[])
     if url == NOWHERE and answer["error"] not in ("proxy_unreachable", "proxy_login_refused", *policy.Reason):
-        return _outcome(True, f"the proxy {proxy.url} answers, and asks for no other login than it got", url, answer)
+        return _judge_refusal(proxy.url, answer)
     if answer["error"]:
         return _outcome(False, f"the request failed: {answer['why']}", url, answer)
     return _outcome(True, f"the host answered through the proxy (status {answer['status']})", url, answer)
@@ -87,6 +88,23 @@ def usual_url(secret: Secret) -> str:
             path = (*registries.PING, "") if secret.auth.startswith("registry:") else rule.path
             return f"{rule.scheme}://{authority(rule.host, rule.port, rule.scheme)}/{'/'.join(path)}"
     return ""
+
+
+def _certificates(caller: Caller, secret: Secret) -> list[str]:
+    """Return the caller's client certificates, one of which the host may want beside the secret."""
+    names = [] if secret.auth == "mtls" else Secret.objects.filter(auth="mtls").values_list("name", flat=True)
+    return [name for name in names if caller.role.may_use("secret", name)]
+
+
+def _judge_refusal(proxy: str, answer: dict[str, Any]) -> Outcome:
+    """Say what the proxy's way of refusing a name that no host has shows."""
+    status = re.search(r"\(status ([0-9]+)\)", answer["why"])
+    if status and status[1] in ("400", "404", "405", "501"):
+        return _outcome(False, f"{proxy} answers, but not as a proxy does (status {status[1]})", NOWHERE, answer)
+    said = "asks for no other login than it got"
+    if status and status[1] == "403":
+        said = "forbids the test's name, perhaps before it looks at the login; test a URL that it passes"
+    return _outcome(True, f"the proxy {proxy} answers, and {said}", NOWHERE, answer)
 
 
 def _parse(url: str) -> policy.Request:
@@ -109,7 +127,7 @@ def _covering(secret: Secret, url: str) -> tuple[str, str]:
     raise Invalid(f'a GET or a HEAD of this URL would not get the secret "{secret.name}"; see its send_to', field="url")
 
 
-def _ask(caller: Caller, **question: str) -> dict[str, Any]:
+def _ask(caller: Caller, **question: object) -> dict[str, Any]:
     try:
         with socket.socket(socket.AF_UNIX) as connection, short_name(address()) as name:
             connection.settimeout(

@@ -22,6 +22,7 @@ from appliance.policy import Decision, Reason, Request
 from appliance.policy.decisions import refusal
 
 _UNDECIDED, _NO_PROOF = Decision(False), Proof()
+_ECHOED = ("TRACE", "OPTIONS")  # A proxy may answer these itself, with the request that it got.
 
 
 class Flow:
@@ -34,6 +35,7 @@ class Flow:
         self._unresolved: Failure | None = None  # It is reported once the request has been recorded.
         self.event = 0  # the id of its egress.request, once it is allowed and committed
         self._choice: Choice | None = None  # the secrets that it carries, once it is allowed
+        self._route: Route | None = None
         self._proof = _NO_PROOF
 
     async def run(self) -> bool:
@@ -131,7 +133,7 @@ class Flow:
         sandbox, request = self._sandbox, self._request
         credentials = self._credentials = sandbox.credentials
         credentials.check(self._decision.secret, self._decision.certificate)
-        choice = self._choice = self._choose(credentials)
+        choice = self._choice = self._choose_again(credentials)
         if exchange.has_body:
             await exchange.check_body_start()  # It may wait, and a connection would grow stale meanwhile.
         route = self._route = self._find_route(exchange)
@@ -140,7 +142,7 @@ class Flow:
         proof = self._proof = await self._prove(exchange, choice.authenticator) if choice.authenticator else Proof()
         lines = choice.session.added_to(proof.lines, request) if choice.session else proof.lines
         login = route.proxy.lines if route.proxy and route.relayed else ()
-        return Credential((*lines, *login), self._redaction(choice))
+        return Credential((*lines, *login), self._redaction(request.method in _ECHOED))
 
     async def _prove(self, exchange: Exchange, authenticator: Authenticator) -> Proof:
         sandbox, head, choice = self._sandbox, exchange.head, self._choice
@@ -161,7 +163,7 @@ class Flow:
         """Takes an idle connection that suits `exchange`, or else opens one. Raises Failure."""
         if self._unresolved:
             raise self._unresolved
-        route = self._find_route(None) if self._to.scheme == "tcp" else self._route
+        route = self._route = self._route or self._find_route(None)
         pool, addresses = self._sandbox.pool, self._decision.addresses
         idle = pool.take(route, addresses, exchange.repeatable) if exchange else None
         self.upstream = idle or await pool.open(
@@ -171,7 +173,7 @@ class Flow:
 
     async def _forward(self, exchange: Exchange, upstream: Upstream, credential: Credential) -> bool:
         """Sends the request, and streams the reply to the guest."""
-        choice, request, renewals = self._choice, self._request, 0
+        choice, renewals = self._choice, 0
         assert choice
         if choice.authenticator and choice.authenticator.renews:
             exchange.keep_copy(self._sandbox.bodies)
@@ -179,18 +181,17 @@ class Flow:
             while True:
                 if self._credentials is self._sandbox.credentials:  # Otherwise the secrets changed while it connected.
                     reply = await exchange.send(upstream, credential, self._interrupt)
+                    if reply:
+                        self._take_note(upstream.route, reply)
                     if reply and not (reply.status == 401 and self._renew(reply, renewals := renewals + 1, exchange)):
                         break
                 upstream.close()  # With no reply, the upstream closed it just as it was reused.
                 credential = await self._get_credential(exchange)
                 upstream = await self._connect()
-            choice, redaction = self._choice or choice, credential.redaction
-            if upstream.route.proxy and upstream.route.relayed:
-                upstream.route.proxy.check(reply)
-            if choice.session:
-                choice.session.take(request, reply)
-                redaction = self._redaction(choice)
-            reusable = await exchange.relay(upstream, reply, redaction, self._interrupt)
+            redaction, current = credential.redaction, self._credentials is self._sandbox.credentials
+            if choice.fixed is None or upstream.route.relayed or not current:
+                redaction = self._redaction(reply.status >= 400 or self._request.method in _ECHOED)
+            reusable = await exchange.relay(upstream, reply, redaction, self._redaction, self._interrupt)
         except Broken as broken:
             if broken.stream is self._guest:
                 raise
@@ -228,6 +229,16 @@ class Flow:
     def _choose(self, credentials: Credentials) -> Choice:
         return credentials.choose(self._decision.secret, self._decision.certificate, self._to.host, self._to.port)
 
+    def _choose_again(self, credentials: Credentials) -> Choice:
+        """The secrets may have changed since the request was decided and recorded. Raises Failure if that matters."""
+        decided, choice = self._decision, self._choose(credentials)
+        if self._choice and choice is not self._choice:
+            now = self._sandbox.decide(self._request, decided.addresses or None)
+            recorded = decided.secret, decided.certificate, self._choice.names
+            if (now.secret, now.certificate, choice.names) != recorded:
+                raise Failure("closed", "the secrets for it changed before it was sent; send it again")
+        return choice
+
     def _find_route(self, exchange: Exchange | None) -> Route:
         policy, certificate = self._sandbox.shared.policy, self._choice and self._choice.certificate
         proxy = policy.proxy if self._decision.via == "proxy" else None
@@ -239,11 +250,20 @@ class Flow:
         relayed = bool(proxy and exchange and self._to.scheme == "http" and not exchange.upgrades)
         return Route(self._to, policy.trust, certificate.context() if certificate else None, proxy, relayed)
 
-    def _redaction(self, choice: Choice) -> Redaction | None:
-        # A proxy that reads the request can echo it with its login, as it does for TRACE.
-        login = self._route.proxy.forms if self._route.proxy and self._route.relayed else ()
-        derived = [self._proof.derived] if self._proof.derived else []
-        return self._credentials.redaction(choice, self._to.host, self._to.port, *derived, *login)
+    def _redaction(self, echoed: bool = False) -> Redaction | None:
+        """Returns what to hide as of now. With `echoed`, the reply may be a proxy's own, and quote its login."""
+        route, credentials = self._route, self._sandbox.credentials
+        login = route.proxy.forms if echoed and route and route.proxy and route.relayed else ()
+        sent = self._choice.redaction.mask.needles if self._choice and self._choice.redaction else ()
+        more = filter(None, (self._proof.derived, *login, *sent))
+        return credentials.redaction(self._choose(credentials), self._to.host, self._to.port, *more)
+
+    def _take_note(self, route: Route, reply: ResponseHead) -> None:
+        """Keeps a reply's cookies. Raises Failure if it is the proxy's own."""
+        if route.proxy and route.relayed:
+            route.proxy.check(reply)
+        if self._choice and self._choice.session:
+            self._choice.session.take(self._request, reply)
 
     def _renew(self, reply: ResponseHead, attempt: int, exchange: Exchange) -> bool:
         """Takes note of a 401, and returns whether to send the request again with another token."""
@@ -267,6 +287,9 @@ class Flow:
             return now
         if (now.via == "proxy") != proxied and not self._decision.needs_lookup:
             return refusal(Reason.NOT_ALLOWED, "the site's proxy settings now send it another way")
+        taken, proxy = self._route and self._route.proxy, self._sandbox.shared.policy.proxy
+        if taken and proxy and taken.place.url != proxy.place.url:
+            return refusal(Reason.NOT_ALLOWED, "the site now has another proxy")
         if now.addresses and not set(used) <= set(now.addresses):
             return refusal(Reason.FORBIDDEN_ADDRESS, "the address that it was sent to is no longer allowed")
         for sent in (self._choice.authenticator, self._choice.certificate) if self._choice else ():

@@ -140,9 +140,17 @@ class Exchange:
             await self._guest.scheduler.pause()
 
     async def relay(
-        self, upstream: Upstream, reply: ResponseHead, redaction: Redaction | None, interrupt: Interrupt
+        self,
+        upstream: Upstream,
+        reply: ResponseHead,
+        redaction: Redaction | None,
+        latest: Callable[[], Redaction | None],
+        interrupt: Interrupt,
     ) -> bool:
-        """Streams the reply to the guest, and returns whether the upstream's connection can take another request."""
+        """Streams the reply to the guest, and returns whether the upstream's connection can take another request.
+
+        `latest` gives the values, tokens and cookies that came while the reply was open, which it could echo too.
+        """
         guest, result, body = self._guest, self._result, self._reply_body
         if reply.status == 101:
             guest.write(rewriting.for_guest(reply, body, redaction, chunked=False, close=False))
@@ -150,8 +158,9 @@ class Exchange:
             await splice(guest, upstream, result, interrupt)
             return False
         masker, checker, framing = None, None, body
-        if redaction and (mask := redaction.mask).needles:
-            if not body.done and b"content-encoding" in reply.values:
+        if redaction:
+            mask = redaction.mask
+            if mask.needles and not body.done and b"content-encoding" in reply.values:
                 checker = compression.checker(reply, mask)
             masker, framing = self._ranged.answer(reply, body, mask) if self._ranged else (Masker(mask), body)
         # Without a length, only chunks let the client tell a whole body from a short one.
@@ -186,6 +195,8 @@ class Exchange:
                 if not isinstance(body, UntilClose):
                     raise Broken(upstream)
                 body.end()
+            if masker and (later := latest()):
+                (checker or masker).also(later.mask)
         unread = self.has_body and reply.status >= 300  # Servers often refuse or redirect before they read a body.
         return again and reply.keeps_alive and not (data or unread or self._hop or upstream.ended)
 

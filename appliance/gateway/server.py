@@ -101,7 +101,8 @@ class Gateway:
             self._sweep()
         self._watcher.stop()
         self._listeners.stop()
-        await asyncio.gather(*[self._sandboxes.pop(vm_id).close("the gateway stopped") for vm_id in [*self._sandboxes]])
+        contexts, self._sandboxes = [*self._sandboxes.values(), *self._shared.own_requests], {}
+        await asyncio.gather(*[context.close("the gateway stopped") for context in contexts])
         await journal.close()
 
     def _apply(self, policy: Policy | None) -> None:

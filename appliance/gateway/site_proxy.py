@@ -41,7 +41,8 @@ class SiteProxy:
             raise Invalid(f'its login, the secret "{name}", does not have it in send_to')
         value = unseal(key, login.name, login.auth, login.send_to, login.sealed, {"use": "proxy"})
         self.lines = (b"Proxy-Authorization: " + binding.auth.header_value(value),)
-        self.forms = binding.auth.forms(value)
+        # The password itself is never sent. To mask it would tell a guest which word of a page it is.
+        self.forms = binding.auth.forms(value)[1:]
 
     def connect_head(self, host: str, port: int) -> bytes:
         target = authority(host, port).encode()

@@ -25,8 +25,10 @@ from appliance.ports.visitors import Visitor
 log = logging.getLogger(__name__)
 
 T = TypeVar("T")
+Carry = Callable[[Visit], Awaitable[None]]
 
 HEAD_SECONDS = 10
+RESUME_SECONDS, _RESUME_PACE = 55, 0.25
 _DATABASE_THREADS = 4
 _MOST_QUERY_NAMES = 50
 
@@ -127,7 +129,14 @@ class _Call:
             raise Forbidden("only this sandbox's own pages can call it with a link's cookie")
         return await self._ingress.ask(visitors.by_cookie, sandbox_id, port, secret)
 
-    async def _visit(self, visitor: Visitor, asked: dict[str, Any], carry: Callable[[Visit], Awaitable[None]]) -> None:
+    async def _visit(self, visitor: Visitor, asked: dict[str, Any], carry: Carry) -> None:
+        for _ in range(int(RESUME_SECONDS / _RESUME_PACE)):
+            with suppress(visits.Resuming):
+                return await self._visit_once(visitor, asked, carry)
+            await asyncio.sleep(_RESUME_PACE)
+        await self._visit_once(visitor, asked, carry)
+
+    async def _visit_once(self, visitor: Visitor, asked: dict[str, Any], carry: Carry) -> None:
         visit, register, why = Visit(visitor, self._client), self._ingress.register, ""
 
         async def connect_and_carry() -> None:

@@ -223,8 +223,8 @@ def _read(profile: Profile, request: Request, secrets: Sequence[Binding], path: 
             if not registries.is_api(path):
                 continue
             # Every client first asks for /v2/, and a rule for that would cover all repositories.
-            if path == registries.PING and method == "GET" and (below := _below_ping(tables)):
-                rules, allow = [*rules, below], allow or _below_ping(profile.allow.at(scheme, host, port))
+            if path == registries.PING and method == "GET" and any(rules := [*rules, _below_ping(tables)]):
+                allow = allow or _below_ping(profile.allow.at(scheme, host, port))
         slot = secret.auth.kind == "mtls"
         for rule in filter(None, rules):
             rank = (-len(rule.path), not rule.exact, -len(rule.host), secret.name)

@@ -40,19 +40,23 @@ def _copied(request: Request, secret: Binding) -> list[tuple[str, str]]:
             if not (match := _SOURCE.fullmatch(text)):
                 raise Invalid(f"its {COPY_SOURCE} is not of the form BUCKET/KEY")
             bucket, key = match.groups()
-            if endpoint := _endpoint_below_bucket(request, secret):
+            endpoint, in_path = _addressing(request.host, secret, bucket)
+            if endpoint:
                 places.append((normalise_host(f"{bucket}.{endpoint}"), f"/{key}"))
-            else:
+            if in_path:
                 places.append((request.host, f"/{bucket}/{key}"))
     return list(dict.fromkeys(places))
 
 
-def _endpoint_below_bucket(request: Request, secret: Binding) -> str:
-    """Return the host without its bucket, or an empty string if buckets are named in the path."""
-    host = request.host
-    if is_address(host):
-        return ""
+def _addressing(host: str, secret: Binding, bucket: str) -> tuple[str, bool]:
+    """Return the host without its bucket if it may name one, and whether buckets may be named in the path."""
     if labels := list(_S3_LABEL.finditer(host)):
-        return host[labels[-1].start(1) :] if labels[-1].start(1) else ""
+        return (host[start:], False) if (start := labels[-1].start(1)) else ("", True)
     parent, named = host.partition(".")[2], {rule.host for rule in secret.send_to}
-    return parent if parent in named or (host not in named and f"*.{parent}" in named) else ""
+    if is_address(host) or not parent or f"*.{host}" in named:
+        return "", True
+    if parent in named or (host not in named and f"*.{parent}" in named):
+        return parent, False
+    if any(rule.host == host and rule.path[:1] == (bucket,) for rule in secret.send_to):
+        return "", True
+    return parent, True  # Nothing says which it is, so both must be allowed.

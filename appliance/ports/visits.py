@@ -33,6 +33,10 @@ class NotRunning(Problem):
     status, code = 502, "not_running"
 
 
+class Resuming(NotRunning):
+    """The sandbox has `auto_resume`, and is on its way back."""
+
+
 class LockedDown(Forbidden):
     code = "lockdown"
 
@@ -97,7 +101,12 @@ def _owner_and_sandbox(visitor: Visitor) -> tuple[Caller, Sandbox]:
 
 def begin(visitor: Visitor, source: str, request: Mapping[str, Any]) -> Admission:
     """Decide on a visit and commit its event. `request` has the event's fields that say what was asked for."""
-    permit = decide(visitor)
+    try:
+        permit = decide(visitor)
+    except NotRunning:
+        if _resume(visitor, source):
+            raise Resuming("the sandbox is being resumed; try again") from None
+        raise
     permit.owner.source = source
     authentication.throttle(permit.owner)
     trail_quota.require_room(permit.owner.name)
@@ -107,6 +116,21 @@ def begin(visitor: Visitor, source: str, request: Mapping[str, Any]) -> Admissio
     [event] = chain.append([permit.owner.event("port.request", **fields, **request, detail=detail)])
     result = permit.owner.event("port.result", **fields, request=event)
     return Admission(permit.sandbox.vm_id, result)
+
+
+def _resume(visitor: Visitor, source: str) -> bool:
+    """Resume a sandbox that has `auto_resume`, and return whether it is worth waiting for."""
+    owner = Caller(Account(pk=visitor.owner), visitor.token_id)
+    owner.source = source
+    try:
+        if not owner.still_valid() or not (sandbox := lifecycle.own(owner, visitor.sandbox)).auto_resume:
+            return False
+        if sandbox.state == State.PAUSED:
+            with suppress(Conflict):  # Another visit was quicker.
+                lifecycle.resume(owner, sandbox.id)
+    except Problem:
+        return False
+    return not sandbox.is_final
 
 
 def record_results(events: Iterable[Mapping[str, Any]]) -> None:

@@ -131,7 +131,7 @@ def _serve_tests(gateway: Gateway) -> None:
         def handle(self) -> None:
             asked = json.loads(self.rfile.readline(1 << 16))
             try:
-                secrets = [one.for_gateway() for one in Secret.objects.filter(name=asked["secret"], use="")]
+                secrets = [one.for_gateway() for one in Secret.objects.filter(name__in=asked["secrets"], use="")]
             finally:
                 connection.close()
             grant = Grant("", "", asked["actor"], asked["token"], "", "", Profile(), secrets=secrets, purpose="test")

@@ -101,7 +101,7 @@ class Sandbox(models.Model):
     outputs_pruned = models.BooleanField(default=False)
 
     on_timeout = models.CharField(max_length=8, default="destroy")  # Or `pause`.
-    auto_resume = models.BooleanField(default=False)  # Whether a call of the E2B SDK resumes it.
+    auto_resume = models.BooleanField(default=False)  # Whether a call of the E2B SDK or a visit resumes it.
     parent = models.CharField(max_length=20, blank=True)
     from_snapshot = models.CharField(max_length=20, blank=True)  # The id of the named snapshot that it started from.
     from_snapshot_name = models.CharField(max_length=64, blank=True)

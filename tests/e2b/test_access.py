@@ -88,9 +88,10 @@ def test_the_walk_covers_every_call():
 
 
 def test_the_owner_reaches_the_guest_by_every_route(agent, id, reached):
+    before = streams.count()  # Django's test client does not close a reply that is never read.
     for route in INSIDE:
         assert "cannot be reached" in inside(route, id, access.access_token(agent, id)), route
-    assert reached == ["vm"] * len(INSIDE) and streams.count() == 0
+    assert reached == ["vm"] * len(INSIDE) and streams.count() == before
 
 
 @pytest.mark.parametrize(

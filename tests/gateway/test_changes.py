@@ -1,6 +1,7 @@
 """P8: a change acts on running sandboxes, open connections included. So do lockdown and the tripwire."""
 
 import asyncio
+import dataclasses
 import http.client
 import threading
 
@@ -190,3 +191,17 @@ def test_a_secret_that_is_rotated_while_the_gateway_connects_is_sent_with_its_ne
 
     assert line.reply().status == 200
     assert api.requests[0].headers["Authorization"] == "Bearer the-new-value"
+
+
+@pytest.mark.parametrize("send_to", ["/", "/elsewhere"])
+def test_a_secret_that_gets_its_value_after_a_request_was_recorded_is_not_sent(rig, send_to):
+    api, held, go = rig.upstream(), threading.Event(), threading.Event()
+    guest = rig.sandbox(api.url, secrets=[dataclasses.replace(rig.secret(api.url), sealed=None)])
+    rig.before_commit = lambda: (held.set(), go.wait(20))
+    line = guest.to(api).start()
+    assert held.wait(20)
+
+    guest.regrant(secrets=[rig.secret(api.url + send_to)])
+    rig.on_loop(go.set)
+
+    assert (line.reply().error, api.requests) == ("closed", [])

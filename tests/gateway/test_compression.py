@@ -117,3 +117,8 @@ def test_work_and_memory_are_bounded(monkeypatch):
     start = zlib.compressobj(wbits=31)
     empty_blocks = start.compress(b"unfinished") + start.flush(zlib.Z_SYNC_FLUSH) + b"\0\0\0\xff\xff" * 400_000
     assert not passed(empty_blocks, 65536)[1]
+
+
+def test_a_second_deflate_stream_is_refused():
+    with pytest.raises(Failure, match="after the end"):
+        list(compression.Checker(Mask([SECRET]), deflate=True).check(zlib.compress(b"a") + zlib.compress(SECRET * 9)))

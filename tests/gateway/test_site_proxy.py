@@ -183,3 +183,19 @@ def test_setting_a_proxy_closes_what_was_dialled_directly(rig, behind):
     behind()
 
     assert until(rig.results)[0]["detail"]["error"] == "revoked"
+
+
+def test_another_proxy_closes_what_went_through_the_first(rig, behind, squid):
+    api = outside(rig, lambda call: (call.start(), call.chunk(b"open"), call.sock.recv(1)))
+    assert rig.sandbox(api.url).to(api).start().head().status == 200
+
+    behind(squid.tls_url)
+
+    assert until(rig.results)[0]["detail"]["error"] == "revoked"
+
+
+@pytest.mark.parametrize("status", [200, 404])
+def test_a_list_of_words_does_not_show_which_is_the_password(rig, behind, status):
+    api = outside(rig, lambda call: call.reply(f"one {PASSWORD} two", status), tls=False)
+
+    assert rig.sandbox(api.url).get(api).text == f"one {PASSWORD} two"

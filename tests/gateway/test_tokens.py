@@ -1,10 +1,12 @@
 """`auth: oauth2` against oauthlib's server, and `auth: registry:` against docker-registry."""
 
+import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
+from appliance.gateway.auth.tokens import MOST_FETCHES
 from appliance.gateway.forwarding import MOST_COPIED
 from tests.gateway.rig import until
 from tests.upstreams.oauth import CLIENT_ID, CLIENT_SECRET, SCOPE, Issuer
@@ -173,3 +175,69 @@ def test_a_registry_cannot_send_the_password_to_a_realm_of_its_choice(rig):
     reply = guest.get(registry, "/v2/")
 
     assert (reply.status, reply.error, thief.connections) == (502, "foreign_realm", 0)
+
+
+def challenging(rig, challenge, token=lambda call: call.reply('{"token": "token-5e1c77aa"}'), **options):
+    """A registry that refuses every request with `challenge(call)`, and a guest that has a login for it."""
+
+    def answer(call):
+        if call.target.startswith("/token"):
+            return token(call)
+        call.reply("", 401, {"WWW-Authenticate": challenge(call).replace("REALM", f"{registry.url}/token")})
+
+    registry = rig.upstream(answer)
+    secret = rig.secret(registry.url, auth=f"registry:{USER}", **options)
+    return registry, rig.sandbox(registry.url, secrets=[secret])
+
+
+def test_a_registry_that_has_tokens_never_gets_the_password(rig):
+    registry, guest = challenging(rig, lambda call: "Basic" if "odd" in call.target else 'Bearer realm="REALM"')
+
+    assert [guest.get(registry, f"/v2/{name}/tags/list").status for name in ("app", "odd", "odd")] == [401] * 3
+
+    sent = {call.headers["Authorization"] for call in registry.requests if call.target.startswith("/v2/")}
+    assert sent == {None, "Bearer token-5e1c77aa"}
+
+
+def test_a_realm_that_holds_a_token_is_neither_asked_nor_recorded(rig):
+    registry, guest = challenging(rig, lambda call: f'Bearer realm="REALM/{(call.headers["Authorization"] or "")[7:]}"')
+
+    assert "foreign_realm" in [guest.get(registry, "/v2/app/tags/list").error for _ in range(2)]
+    assert "token-5e1c77aa" not in repr(rig.events)
+
+
+def test_a_guest_has_few_fetches_under_way_and_each_is_finished_in_the_record(rig):
+    waiting = []
+    registry, guest = challenging(
+        rig, lambda _: 'Bearer realm="REALM"', lambda call: (waiting.append(1), call.sock.recv(1))
+    )
+    for number in range(20):
+        guest.to(registry).start(f"/v2/app{number}/tags/list")
+    until(lambda: len(waiting) >= MOST_FETCHES and len(rig.requests()) >= 20 + MOST_FETCHES)
+    time.sleep(0.2)
+
+    rig.stop()
+
+    assert (len(waiting), len(rig.results())) == (MOST_FETCHES, 20 + MOST_FETCHES)
+
+
+def test_an_open_reply_cannot_echo_a_later_token(oauth):
+    issuer, go = oauth(), threading.Event()
+
+    def answer(call):
+        if call.target != "/log":
+            return issuer.api(call)
+        call.start()
+        call.chunk(b"log\n")
+        go.wait(20)
+        call.chunk(issuer.issued[-1].encode() + b"\n")
+        call.sock.recv(1)
+
+    issuer.records.handler, guest = answer, issuer.guest()
+    log = guest.to(issuer.records).start("/log").head()
+    assert log.readline() == b"log\n"
+    issuer.valid.clear()
+    assert (guest.get(issuer.records).status, len(issuer.issued)) == (200, 2)
+    go.set()
+
+    assert set(log.readline()) == set(b"*\n")

@@ -111,3 +111,16 @@ def test_a_copy_cannot_hide_in_the_query_or_leave_send_to():
 def test_where_the_bucket_is_in_the_host_a_copys_source_is_looked_for_there(host, send_to):
     found = [decision(f"{host}/x", "PUT", [host], [aws(*send_to)], copy_sources=(one,)) for one in ("mine/y", "our/y")]
     assert [one.reason for one in found] == ["", "not_allowed"]
+
+
+@pytest.mark.parametrize(
+    ("send_to", "reason"),
+    [
+        (["mine.store.example"], "not_allowed"),  # It may be a bucket's own name, and then "our" is another bucket.
+        (["mine.store.example", "*.mine.store.example"], ""),
+        (["mine.store.example/our/", "mine.store.example/x"], ""),
+    ],
+)
+def test_a_host_is_taken_to_have_buckets_in_its_paths_only_if_send_to_says_so(send_to, reason):
+    host = "mine.store.example"
+    assert decision(f"{host}/x", "PUT", [host], [aws(*send_to)], copy_sources=("our/y",)).reason == reason

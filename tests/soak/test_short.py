@@ -21,15 +21,7 @@ def rig(real_vms):
 
 
 @pytest.mark.parametrize(
-    ("name", "tasks"),
-    [
-        ("calm", 12),
-        ("survival", 0),
-        ("kill_everything", 6),
-        ("stepped_clock", 1),
-        pytest.param("random_kills", 9, marks=pytest.mark.vm),
-        pytest.param("held_lock", 2, marks=pytest.mark.vm),
-    ],
+    ("name", "tasks"), [("calm", 12), ("survival", 0), ("kill_everything", 6), ("stepped_clock", 1)]
 )
 def test_scenario(rig, name, tasks):
     getattr(scenarios, name)(rig, tasks)
@@ -37,6 +29,12 @@ def test_scenario(rig, name, tasks):
 
 def test_the_worker_is_killed_at_each_step(rig):
     scenarios.kills_at_each_step(rig, 0, ["worker"])
+
+
+@pytest.mark.vm
+@pytest.mark.parametrize(("name", "tasks"), [("random_kills", 9), ("held_lock", 2)])
+def test_scenario_with_vms(rig, name, tasks):
+    getattr(scenarios, name)(rig, tasks)
 
 
 @pytest.mark.vm

@@ -1,10 +1,15 @@
 """An admin's test of a secret or of the proxy makes one real, recorded request, and says what failed."""
 
+import ssl
+
 import pytest
 
+from appliance.egress import connection_tests
 from appliance.errors import Conflict, Forbidden, Invalid
+from appliance.gateway.site_proxy import SiteProxy
+from appliance.policy.proxy import parse_proxy
 from tests.system.appliance import Appliance
-from tests.upstreams import Authority, Upstream, oauth, squid
+from tests.upstreams import Authority, Call, Upstream, oauth, squid
 
 pytestmark = pytest.mark.slow
 
@@ -82,6 +87,33 @@ def test_explain_shows_the_way_and_the_credential(site):
 
     assert b"direct" in inside and b'an OAuth2 token for the client "agents"' in inside
     assert b"through the site's proxy" in outside and b"cannot check its address" in outside
+
+
+def test_a_secret_is_tried_with_the_client_certificate_that_its_host_wants(site):
+    ca = Authority()
+    context = ca.context("records.corp.example")
+    context.verify_mode = ssl.CERT_REQUIRED
+    context.load_verify_locations(cadata=ca.pem)
+    with Upstream(context, Call.reply) as ledger:
+        send_to = {"send_to": [f"https://records.corp.example:{ledger.port}"]}
+        site.apply(
+            {"trusted_cas": {"ledger": ca.pem}, "secrets": {"key": send_to, "card": {"auth": "mtls", **send_to}}}
+        )
+        site.set_secret("key", "sk-ledger-91c7e02d")
+        site.set_secret("card", ca.issue("agents").decode())
+
+        assert site.admin.post("secrets/key/test/")["ok"]
+        keeper = site.agent("key-keeper", permissions=["secrets.manage"], secrets=["key"])
+        assert not keeper.post("secrets/key/test/")["ok"]
+
+
+@pytest.mark.parametrize(("status", "ok", "said"), [(405, False, "not as a proxy"), (403, True, "before it looks")])
+def test_a_refusal_of_the_tests_name_is_not_taken_for_a_good_login(status, ok, said):
+    why = SiteProxy(parse_proxy({"url": "http://p.example:1"}), {}, None, None).refusal(status).why
+
+    outcome = connection_tests._judge_refusal("p", {"why": why, "error": "proxy_refused", "status": 502, "event": 1})
+
+    assert outcome.ok == ok and said in outcome.summary
 
 
 def test_doctor_checks_the_proxy_and_its_login(site):

@@ -96,6 +96,7 @@ def test_the_clients_timeout_interrupts_the_code_and_keeps_the_context(box, lang
     [
         ("while True: print('x' * 100_000)", "OutputTooLarge", True),
         ("import IPython.display as d; d.Image(b'\\x89PNG' * 3_000_000, format='png')", "ResultTooLarge", True),
+        ("display({'application/json': {'a': [[]] * 600_000}}, raw=True)", "ResultTooLarge", True),
         ("for n in range(2000): display(n)", "TooManyResults", True),
         ("import os; os.kill(os.getpid(), 9)", "KernelDied", False),
     ],
@@ -104,6 +105,11 @@ def test_bad_code_gets_a_clear_result_and_the_next_run_works(box, code, error, k
     box.run_code("before = 1")
     assert box.run_code(code).error.name == error
     assert box.run_code("'before' in globals()").text == str(keeps)
+
+
+def test_a_table_of_100_000_cells_is_a_result_whatever_its_text_holds(box):
+    run = box.run_code("import pandas; pandas.DataFrame({str(n): ['\",[{,[{'] * 10_000 for n in range(10)})")
+    assert (run.error, len(run.results[0].data["9"])) == (None, 10_000)
 
 
 def test_the_api_runs_code_within_a_timeout_and_each_run_is_an_event(agent, box):

@@ -10,9 +10,12 @@ from types import SimpleNamespace
 
 import httpx
 import pytest
+from e2b import Sandbox
 
+from appliance.cli.forwarding import CookieMask
 from appliance.errors import Forbidden, Invalid, NotFound
 from tests.machines.launchers import eventually
+from tests.system import sdk
 from tests.system.appliance import Api, Appliance
 
 pytestmark = pytest.mark.slow
@@ -36,8 +39,8 @@ http.server.ThreadingHTTPServer(("127.0.0.1", 8000), Handler).serve_forever()
 """
 
 
-def serving(agent):
-    id = agent.sandbox(timeout=1800)
+def serving(agent, id=None):
+    id = id or agent.sandbox(timeout=1800)
     agent.execute(id, ["python3", "-c", SERVER], background=True)
     agent.execute(id, "until curl -s localhost:8000/ready; do sleep 0.1; done")
     access = agent.post(f"sandboxes/{id}/ports/8000/access/")
@@ -166,6 +169,28 @@ def test_no_rule_leads_from_a_sandbox_to_the_ingress(site):
     site.apply({"hosts": {"self.example": "127.0.0.1"}, "profiles": {"self": {"allow": [url]}}})
 
     assert site.admin.get("profiles/self/explain/", url=url)["reason"] == "forbidden_address"
+
+
+@pytest.mark.parametrize("size", [1, 7, 1000])
+def test_forward_hides_the_consoles_cookies_whatever_the_method_and_the_pieces(size):
+    def request(session, csrf):
+        return b"m-search * HTTP/1.1\r\nCookie: fumehood_session=%b; __Host-fumehood_csrf=%b; a=1\r\n" % (session, csrf)
+
+    mask, sent = CookieMask(), request(b"s3" * 16, b"Cs" * 16)
+
+    assert b"".join(mask.apply(sent[at : at + size]) for at in range(0, len(sent), size)) == request(*[b"x" * 32] * 2)
+
+
+@pytest.mark.vm
+def test_a_visit_resumes_a_sandbox_only_under_auto_resume(appliance):
+    owner = appliance.agent("visiting", **ROLE)
+    with sdk.as_agent(owner), Sandbox.create(lifecycle={"on_timeout": "pause", "auto_resume": True}) as sandbox:
+        apps = serving(owner, sandbox.sandbox_id), serving(owner)
+        for app in apps:
+            owner.post(f"sandboxes/{app.id}/pause/")
+
+        assert [get(app.url, app.token).status_code for app in apps] == [200, 502]
+    owner.delete(f"sandboxes/{apps[1].id}/")
 
 
 @pytest.mark.vm

@@ -48,6 +48,8 @@ class Dockerfile:
             tree = parse_dockerfile_ast(re.sub(r"\r\n?", "\n", text))  # A here-document would keep its CRs.
         except DockerfileSyntaxError as error:
             raise Invalid(faults=[Fault(str(error).partition(": ")[2][:300], FIELD, error.line)]) from None
+        except RecursionError:
+            raise Invalid(faults=[Fault("has a JSON list that is nested too deeply", FIELD)]) from None
         self._escape, self._given = tree.escape_token, arguments
         self._instructions = tree.instructions
         if faults := list(self._faults()):

@@ -72,6 +72,8 @@ class Registry(Authenticator):
         known = self._challenges.get(place)
         if not (challenge := parse_challenge(reply.values.get(b"www-authenticate", b"")) or known):
             return False
+        if challenge.scheme == "basic" and (self.auth.token_url or (known and known.scheme == "bearer")):
+            return False  # The password opens every repository, so a registry that has tokens never gets it.
         if len(self._challenges) >= _MOST_HOSTS:
             self._challenges.clear()
         self._challenges[place] = challenge
@@ -87,6 +89,8 @@ class Registry(Authenticator):
             url = parse_token_url(challenge.realm)
         except Invalid:
             raise Failure("foreign_realm", "the registry's challenge names no valid token endpoint") from None
+        if self._holds_credential(url):  # The request for the token would put it in the audit trail.
+            raise Failure("foreign_realm", "the registry's challenge holds a credential")
         place = url.partition("?")[0]
         if place.rstrip("/") == self.auth.token_url.partition("?")[0].rstrip("/"):
             return url, ""
@@ -97,14 +101,12 @@ class Registry(Authenticator):
             return url, "" if rules[0].exact or realm.host == request.host else rules[0].text
         raise Failure(
             "foreign_realm",
-            f"the registry asks for the login at {self._shown(place)}, which is neither the token_url nor within the "
+            f"the registry asks for the login at {printable(place[:200])}, which is neither the token_url nor within the "
             f'send_to of the secret "{self.name}"; if that is its token server, an admin can set token_url to it',
         )
 
-    def _shown(self, url: str) -> str:
-        """The URL is the registry's text, so it is left out if it holds a credential."""
-        hidden = any(form.lower() in url.lower().encode() for form in (*self.forms, *self.derived()))
-        return "another place" if hidden else printable(url[:200])
+    def _holds_credential(self, url: str) -> bool:
+        return any(form.lower() in url.lower().encode() for form in (*self.forms, *self.derived()))
 
     async def _fetch(self, outgoing: Outgoing, url: str, rule: str, challenge: Challenge) -> Token:
         pairs = [("service", challenge.service), ("account", self.auth.argument)]
@@ -112,4 +114,4 @@ class Registry(Authenticator):
         query = urlencode([pair for pair in pairs if pair[1]])
         headers = {"Authorization": self.auth.header_value(self.value), "Accept": b"application/json"}
         answer = await outgoing.fetch(self.name, f"{url}{'&' if '?' in url else '?'}{query}", headers, rule=rule)
-        return read_token(answer, self._shown(url.partition("?")[0]), self.name, _USUAL_SECONDS)
+        return read_token(answer, printable(url.partition("?")[0][:200]), self.name, _USUAL_SECONDS)

@@ -15,6 +15,7 @@ from appliance.gateway.protocol.replies import Failure
 MASKED = 32  # So many of a secret's latest tokens are masked in replies.
 
 _KEPT = 256
+MOST_FETCHES = 4  # at once. A guest chooses the repositories, and each has a token of its own.
 _LONGEST_LIFE = 24 * 3600
 _MARGIN_SECONDS = 30
 _FAILURE_SECONDS = 1  # A token server that fails is left alone for so long.
@@ -66,12 +67,18 @@ class Tokens:
         self.latest: deque[bytes] = deque(maxlen=MASKED)
         self._entries: dict[Hashable, _Entry] = {}
         self._renewals = TokenBucket(*_RENEWALS)
+        self._fetches = asyncio.Semaphore(MOST_FETCHES)
 
     async def get(self, key: Hashable, fetch: Callable[[], Awaitable[Token]]) -> bytes:
         """Raises Failure."""
-        entry = self._entries.pop(key, None)
-        if not entry or entry.until <= monotonic():
-            entry = _Entry(fetch, self.latest)
+        if not (entry := self._current(key)):
+            await self._fetches.acquire()
+            if entry := self._current(key):
+                self._fetches.release()
+            else:
+                entry = _Entry(fetch, self.latest)
+                entry.task.add_done_callback(lambda _: self._fetches.release())
+        self._entries.pop(key, None)
         self._entries[key] = entry
         if len(self._entries) > _KEPT:
             del self._entries[next(iter(self._entries))]
@@ -81,6 +88,10 @@ class Tokens:
         if isinstance(outcome, Failure):
             raise Failure(outcome.code, outcome.why)
         return outcome
+
+    def _current(self, key: Hashable) -> _Entry | None:
+        entry = self._entries.get(key)
+        return entry if entry and entry.until > monotonic() else None
 
     def drop(self, key: Hashable, value: bytes) -> bool:
         """Forget a token that was refused, and return whether `get` now gives another."""

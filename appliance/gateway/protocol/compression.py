@@ -45,6 +45,10 @@ class Checker:
     def holding(self) -> bool:
         return bool(self._held)
 
+    def also(self, mask: Mask) -> None:
+        self._raw.also(mask)
+        self._decoded.also(mask)
+
     def check(self, data: bytes) -> Iterator[None]:
         """Takes in more of the body, and yields whenever it is time to let other work run. Raises Failure."""
         work = 0
@@ -107,6 +111,8 @@ class Checker:
             self._member = zlib.decompressobj(_RAW_DEFLATE if self._deflate and not has_header else _GZIP_OR_ZLIB)
             self._first = False
             return data
+        if self._deflate and data and not self._first:  # Another stream could begin anywhere, and has no mark.
+            raise _uncheckable("goes on after the end of its deflate stream")
         if (start := data.find(_GZIP_START)) < 0:
             self._undecoded = data[1 - len(_GZIP_START) :]
             return b""

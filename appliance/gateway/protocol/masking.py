@@ -53,9 +53,14 @@ class Masker:
     """
 
     def __init__(self, mask: Mask) -> None:
-        self._mask = mask
+        self._mask = self._first = self._added = mask
         self._held = self._held_masked = b""
         self.found = False
+
+    def also(self, mask: Mask) -> None:
+        """From here on, hides these strings beside those that it began with."""
+        if mask.needles != self._added.needles:
+            self._mask, self._added = Mask([*self._first.needles, *mask.needles]), mask
 
     def feed(self, data: bytes, last: bool = False) -> bytes:
         """All but the end of an unfinished line. No secret has a line break."""

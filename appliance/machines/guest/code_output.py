@@ -3,6 +3,7 @@
 import codecs
 import json
 import math
+import re
 import struct
 from collections.abc import Iterator
 from typing import Any
@@ -12,7 +13,9 @@ from appliance.machines.guest.errors import GuestMisbehaved
 MOST_OUTPUT = 16 << 20
 LARGEST_RESULT = 8 << 20
 MOST_RESULTS = 1000
+MOST_VALUES = 500_000  # in all of a run's results. Each takes far more memory as an object than as text.
 _DEEPEST = 100
+_STRING = re.compile(rb'"[^"\\]*+(?:\\.[^"\\]*+)*+(?:"|\\?\Z)', re.DOTALL)
 _HEAD = struct.Struct("!cI")
 _STREAMS = {b"o": "stdout", b"e": "stderr"}
 
@@ -42,7 +45,7 @@ class Decoder:
     def __init__(self) -> None:
         self.error: Message | None = None
         self.results = 0
-        self._size = self._lines = 0
+        self._size = self._lines = self._values = 0
         self._line = bytearray()
         self._texts = {name: codecs.getincrementaldecoder("utf-8")("replace") for name in _STREAMS.values()}
 
@@ -82,6 +85,12 @@ class Decoder:
             return self._fail(
                 "TooManyResults", f"a run returns at most {MOST_RESULTS:,} results; the rest were dropped"
             )
+        if len(line) <= LARGEST_RESULT and not self._count_values(line):
+            return self._fail(
+                "ResultTooLarge",
+                f"a result was dropped: a run's results hold at most {MOST_VALUES:,} values, "
+                "so make it smaller, or write it to a file and download that",
+            )
         try:
             message = {"type": "too_large", "size": len(line)} if len(line) > LARGEST_RESULT else _parse(line)
         except (ValueError, RecursionError):
@@ -98,6 +107,12 @@ class Decoder:
                     "so make it smaller, or write it to a file and download that",
                 )
         return self._fail("UnreadableResult", "the kernel sent something that is not a result")
+
+    def _count_values(self, line: bytearray) -> bool:
+        """Return whether the run is within MOST_VALUES. Nothing is parsed to find that out."""
+        outside, strings = _STRING.subn(b"", line, max(MOST_VALUES - self._values, 0) + 1)
+        self._values += max(strings, sum(map(outside.count, b"[{,")))
+        return self._values <= MOST_VALUES
 
     def _fail(self, name: str, value: str, traceback: str = "") -> Any:
         self.error = self.error or error(name, value, traceback)
