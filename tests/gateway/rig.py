@@ -240,6 +240,7 @@ class _Lent:
 
     def __init__(self, file):
         self.read, self.read1, self.readline, self.readinto = file.read, file.read1, file.readline, file.readinto
+        self.peek = file.peek
 
     def makefile(self, _):
         return self

@@ -101,8 +101,8 @@ class Registry(Authenticator):
             return url, "" if rules[0].exact or realm.host == request.host else rules[0].text
         raise Failure(
             "foreign_realm",
-            f"the registry asks for the login at {printable(place[:200])}, which is neither the token_url nor within the "
-            f'send_to of the secret "{self.name}"; if that is its token server, an admin can set token_url to it',
+            f"the registry asks for the login at {printable(place[:200])}, which is neither the token_url nor within "
+            f'the send_to of the secret "{self.name}"; if that is its token server, an admin can set token_url to it',
         )
 
     def _holds_credential(self, url: str) -> bool:
