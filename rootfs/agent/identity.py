@@ -11,6 +11,7 @@ import time
 from . import accounts, homes, logins, nss
 from .additions import Additions
 from .defaults import Defaults
+from .files import make_folders
 from .resolver import DEFAULT_RANGE, RESOLVER, Resolver
 from .trust import Trust
 from .wire import Document, Refusal, Wire
@@ -64,6 +65,7 @@ class Identity:
             defaults.cwd = defaults.cwd if cwd is None else cwd
             try:
                 self._write_names(hostname)
+                self._make_home()
                 if ca_pem:
                     self._trust.add(ca_pem.encode(), defaults.env, self._accounts())
                     defaults.trust_env = self._trust.environment
@@ -93,6 +95,13 @@ class Identity:
             with contextlib.suppress(Refusal):  # Starting a command says that its user is missing.
                 found.append(accounts.find(name))
         return found
+
+    def _make_home(self) -> None:
+        """The first command would make the home that it starts in, but too late for the files that belong there."""
+        if not self._defaults.cwd:
+            with contextlib.suppress(OSError, Refusal):
+                account = self._defaults.account(None)
+                make_folders(account.home, account)
 
     def _write_names(self, hostname: str) -> None:
         hosts = f"\n127.0.0.1 localhost\n::1 localhost\n127.0.1.1 {hostname}\n"

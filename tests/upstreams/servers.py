@@ -75,15 +75,14 @@ class Call:
         self._line()
 
     def reply(self, body=b"ok", status=200, headers=()):
+        """Sends the head and the body in one write, so that no test depends on whether they arrive together."""
         body = body.encode() if isinstance(body, str) else body
-        self.start(status, {"Content-Length": len(body), **dict(headers)})
-        if self.method != "HEAD":
-            self.send(body)
+        self.start(status, {"Content-Length": len(body), **dict(headers)}, b"" if self.method == "HEAD" else body)
 
-    def start(self, status=200, headers=(("Transfer-Encoding", "chunked"),)):
+    def start(self, status=200, headers=(("Transfer-Encoding", "chunked"),), body=b""):
         lines = [f"HTTP/1.1 {status} {http.HTTPStatus(status).phrase}"]
         lines += [f"{name}: {value}" for name, value in dict(headers).items()]
-        self.send("\r\n".join([*lines, "", ""]).encode())
+        self.send("\r\n".join([*lines, "", ""]).encode() + body)
 
     def chunk(self, data):
         """An empty one ends the body."""
