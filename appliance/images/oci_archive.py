@@ -52,13 +52,11 @@ class StrictMember(tarfile.TarInfo):
     """tarfile takes a damaged header for the end of the archive, and would drop the rest in silence."""
 
     @classmethod
-    def frombuf(cls, buf: bytes | bytearray, encoding: str, errors: str) -> "StrictMember":
+    def fromtarfile(cls, archive: tarfile.TarFile) -> "StrictMember":
         try:
-            return super().frombuf(buf, encoding, errors)
-        except tarfile.HeaderError as error:
-            if any(buf):
-                raise tarfile.ReadError(str(error)) from None
-            raise
+            return super().fromtarfile(archive)
+        except (tarfile.InvalidHeaderError, tarfile.TruncatedHeaderError) as error:  # type: ignore[attr-defined]
+            raise tarfile.ReadError(str(error)) from None
 
 
 def decompressed(file: IO[bytes]) -> IO[bytes]:

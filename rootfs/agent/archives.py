@@ -33,12 +33,12 @@ class _Member(tarfile.TarInfo):
     """tarfile takes a damaged header after the first for the archive's end, and would drop the rest in silence."""
 
     @classmethod
-    def frombuf(cls, buf: bytes | bytearray, encoding: str, errors: str) -> "_Member":
+    def fromtarfile(cls, archive: tarfile.TarFile) -> "_Member":
         try:
-            return super().frombuf(buf, encoding, errors)
+            return super().fromtarfile(archive)
+        except tarfile.EOFHeaderError:  # type: ignore[attr-defined]
+            raise
         except tarfile.HeaderError as error:
-            if buf == bytes(tarfile.BLOCKSIZE):
-                raise
             raise tarfile.ReadError(str(error)) from None
 
 
