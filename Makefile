@@ -41,8 +41,10 @@ lint: setup
 quick: setup-tests
 	$(BIN)/pytest -q -n 2 -m "not (vm or firecracker or browser or slow or extended or install)" $(ARGS)
 
+# The bundle's Python is unpacked and not installed, so it cannot make the environments that test_packaging needs.
 test: setup-tests lint $(BUNDLED)/installed
-	$(BUNDLED)/bin/pytest -q -n 2 -m "not (vm or firecracker or browser or extended or install)" $(ARGS)
+	$(BUNDLED)/bin/pytest -q -n 2 -m "not (vm or firecracker or browser or extended or install)" \
+		--ignore tests/system/test_packaging.py $(ARGS)
 	$(BIN)/pytest -q -n 2 --dist loadfile --no-loadscope-reorder -m "not (extended or install)" $(ARGS)
 
 test-extended: setup-tests

@@ -158,6 +158,8 @@ def python_names(trees, earlier):
 
 def arguments(thing):
     """Each as `name`, `name=` if it may be left out, `*name` or `**name`, with `/` and `*` as Python has them."""
+    if isinstance(thing, enum.EnumType):
+        return "value"  # The rest of its signature is Python's own, and differs between versions.
     try:
         signature = inspect.signature(thing)
     except (TypeError, ValueError):

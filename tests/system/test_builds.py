@@ -102,7 +102,7 @@ def test_a_dockerfile_is_built_in_a_recorded_sandbox(appliance, small, tmp_path)
     [
         ("FROM small\nADD a b\nCMD sh", "line 2: dockerfile: ADD is not supported"),
         ("FROM small\nRUN --mount=type=cache,target=/a true", "RUN --mount is not supported"),
-        pytest.param("FROM small\nRUN " + "[" * 5000, "nested too deeply", id="nested"),
+        pytest.param("FROM small\nRUN " + "[" * 200_000, "nested too deeply", id="nested"),
         ("FROM small\nFROM small", "a second FROM"),
         ("FROM ubuntu:24.04", "a build pulls nothing"),
         ("FROM small\nCOPY ../outside /", "outside the context"),

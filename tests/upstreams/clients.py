@@ -23,8 +23,8 @@ def packed_clients(packages=PACKAGES):
         with tempfile.TemporaryDirectory(dir=path.parent) as scratch:
             tree, draft = Path(scratch, "tree"), Path(scratch, "draft")
             wheels = ["--only-binary=:all:", f"--python-version={GUEST_PYTHON}"]
-            wheels += [f"--platform=manylinux{tag}_{platform.machine()}" for tag in ("2014", "_2_28")]
-            pip = [sys.executable, "-m", "pip", "install", "--quiet", "--no-compile", "--target", tree]
+            wheels += [f"--python-platform={platform.machine()}-manylinux_2_28"]
+            pip = [Path(sys.executable).with_name("uv"), "pip", "install", "--quiet", "--target", tree]
             subprocess.run([*pip, *wheels, *packages], check=True)
             with tarfile.open(draft, "w:gz", compresslevel=1) as archive:
                 archive.add(tree, ".")
