@@ -343,7 +343,7 @@ UNSUPPORTED = {
     "resizing": lambda box: box.connect(on_resume={"memory_mb": 1024}),
     "templates": lambda _: e2b.Template.get_tags("base"),
     "volumes": lambda _: e2b.Volume.create("volume"),
-    "metadata on files": lambda box: box.files.write("x", "x", metadata={"a": "b"}),
+    "metadata on files": lambda box: box.files.write("x", bytes(8 << 20), metadata={"a": "b"}),
 }
 
 

@@ -1,5 +1,6 @@
 """A sandbox's plain routes: its health, and files in and out."""
 
+from collections.abc import Iterator
 from contextlib import suppress
 
 from django.http import HttpRequest, HttpResponse, HttpResponseBase, JsonResponse
@@ -33,23 +34,26 @@ def read(request: HttpRequest, space: Workspace) -> HttpResponseBase:
     return downloads.of_pieces(space.caller, transfer, path)
 
 
-def write(request: HttpRequest, space: Workspace) -> HttpResponseBase:
+def _files(request: HttpRequest, received: Iterator[bytes]) -> Iterator[tuple[str, Iterator[bytes]]]:
     if any(name.lower().startswith("x-metadata-") for name in request.headers):
         raise Unsupported("metadata on files")
-    path, user = request.GET.get("path", ""), access.guest_user(request)
-    received = reading.chunks(request, space.sandbox.disk_mib << 20, "an upload to this sandbox")
     encoding = request.headers.get("Content-Encoding", "identity").lower()
     if encoding not in ("identity", "gzip"):
         raise Unsupported("that Content-Encoding", "use gzip or none")
     body = bodies.gunzipped(received) if encoding == "gzip" else received
     if request.content_type == "multipart/form-data":
-        files = bodies.files(body, (request.content_params or {}).get("boundary", ""))
-    else:
-        files = iter([(path, body)])
+        return bodies.files(body, (request.content_params or {}).get("boundary", ""))
+    return iter([("", body)])
+
+
+def write(request: HttpRequest, space: Workspace) -> HttpResponseBase:
+    path, user = request.GET.get("path", ""), access.guest_user(request)
+    received = reading.chunks(request, space.sandbox.disk_mib << 20, "an upload to this sandbox")
     with streams.slot(space.caller):
         try:
+            files = _files(request, received)
             written = [space.put(_checked(path or name), content, user=user) for name, content in files]
-        except (Invalid, NotFound, DiskFull):
+        except (Invalid, NotFound, DiskFull, Unsupported):
             # The SDKs read no answer until they have sent everything.
             with suppress(Problem):
                 for _ in received:
