@@ -90,6 +90,7 @@ def test_the_reference_is_complete_without_any_other_origin(url, admin):
         page.locator(".auth-container input").fill(admin.token)
         page.get_by_role("button", name="Apply credentials").click()
         page.get_by_role("button", name="Close", exact=True).last.click()
+        page.get_by_role("link", name="me", exact=True).click()
         page.get_by_text("Say who you are").click()
         page.get_by_role("button", name="Try it out").click()
         page.get_by_role("button", name="Execute").click()

@@ -227,7 +227,7 @@ def test_an_image_is_uploaded_and_removed(admin_at, site):
     admin_at.sees(site.admin.get("images/tool/")["digest"][:19])
     admin_at.ask("Remove tool").get_by_role("button", name="Remove image").click()
     admin_at.sees("Removed the image tool")
-    assert [image["name"] for image in site.admin.pages("images/")] == ["base"]
+    assert [image["name"] for image in site.admin.pages("images/")] == ["base", "code-interpreter"]
 
 
 def test_reloading_a_new_token_makes_no_other(admin_at, site):
@@ -316,4 +316,6 @@ def test_every_page_is_accessible_in_both_modes_and_fits_a_phone(admin_at, site)
 def test_the_api_reference_needs_nothing_from_elsewhere(admin_at):
     admin_at.menu("Settings")
     admin_at.press("Open the reference")
+    admin_at.page.get_by_placeholder("Filter by tag").fill("tasks")
+    admin_at.page.get_by_role("link", name="tasks", exact=True).click()
     admin_at.sees("/api/v1/tasks/", "#reference")
