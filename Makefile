@@ -38,17 +38,18 @@ lint: setup
 	$(BIN)/mypy
 	$(BIN)/lint-imports
 
-quick: setup-tests
-	$(BIN)/pytest -q -n 2 -m "not (vm or firecracker or browser or slow or extended or install)" $(ARGS)
+# Most tests need only Python. `test` runs them on the bundle's, and here too unless they are slow.
+PLAIN := not (vm or firecracker or browser or packaging or extended or install)
 
-# The bundle's Python is unpacked and not installed, so it cannot make the environments that test_packaging needs.
+quick: setup-tests
+	$(BIN)/pytest -q -n 2 -m "$(PLAIN) and not slow" $(ARGS)
+
 test: setup-tests lint $(BUNDLED)/installed
-	$(BUNDLED)/bin/pytest -q -n 2 -m "not (vm or firecracker or browser or extended or install)" \
-		--ignore tests/system/test_packaging.py $(ARGS)
-	$(BIN)/pytest -q -n 2 --dist loadfile --no-loadscope-reorder -m "not (extended or install)" $(ARGS)
+	$(BUNDLED)/bin/pytest -q -n 2 -m "$(PLAIN)" $(ARGS)
+	$(BIN)/pytest -q -n 2 --dist loadfile --no-loadscope-reorder -m "not (extended or install or slow and $(PLAIN))" $(ARGS)
 
 test-extended: setup-tests
-	$(BIN)/pytest -q -n 2 --dist loadfile -m extended $(ARGS)
+	$(BIN)/pytest -q -n 2 --dist loadfile -m "extended or slow and $(PLAIN)" $(ARGS)
 
 soak: setup-tests
 	$(BIN)/python -m tests.soak $(ARGS)

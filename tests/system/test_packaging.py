@@ -10,7 +10,7 @@ import pytest
 from tests.system.appliance import WITHOUT_VMS, Appliance
 from tests.system.example import run_example
 
-pytestmark = pytest.mark.slow
+pytestmark = [pytest.mark.slow, pytest.mark.packaging]
 
 CHECKOUT = Path(__file__).parents[2]
 
