@@ -16,7 +16,7 @@
       mkdir -p {{ release }}.partial
       tar -xzf release.tar.gz -C {{ release }}.partial
       cp -r --no-preserve=mode guest docs release.env sbom.cdx.json NOTICES.txt {{ release }}.partial
-      chmod 444 {{ release }}.partial/guest/*
+      find {{ release }}.partial/guest -type f -exec chmod 444 {} +
       [ ! -d firecracker ] || install -D -t {{ release }}.partial/firecracker firecracker/*
       sync --file-system {{ release }}.partial
       mv {{ release }}.partial {{ release }}
