@@ -14,6 +14,7 @@ from appliance.machines.model import HostStatus, Shape, check_digest, check_id, 
 
 WEB_CALLS = {"status", "machines", "agent"}
 GATEWAY_CALLS = {"status", "egress"}
+INGRESS_CALLS = {"agent"}
 
 
 def _shape(value: object) -> Shape:
@@ -47,6 +48,7 @@ def permitted(uid: int, call: str, owners: Owners | None) -> bool:
         uid == owners.worker
         or (uid == owners.web and call in WEB_CALLS)
         or (uid == owners.gateway and call in GATEWAY_CALLS)
+        or (uid == owners.ingress and call in INGRESS_CALLS)
     )
 
 

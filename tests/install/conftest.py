@@ -10,6 +10,7 @@ from pathlib import Path
 import pytest
 
 from appliance.bundle.build import CHECKOUT
+from tests.compat.releases import check_out
 
 SOURCES = ("appliance", "webui", "rootfs", "ansible", "docs", "README.md", "pyproject.toml", "requirements.lock")
 
@@ -18,13 +19,16 @@ class Bundles:
     def __init__(self, folder, scratch):
         self.folder, self.scratch = folder, scratch
 
-    def build(self, name, *options, version=None, files=None):
-        """FOLDER/NAME.tar, from this checkout, or from a copy of it with another version and more files."""
+    def build(self, name, *options, version=None, files=None, commit=None):
+        """FOLDER/NAME.tar, from this checkout, a copy with another version and more files, or an earlier commit."""
         file = self.folder / f"{name}.tar"
         if not file.exists():
             source = self._variant(name, version, files or {}) if version else CHECKOUT
+            builder = CHECKOUT
+            if commit:
+                source = builder = check_out(commit, self.scratch / name)
             command = [sys.executable, "-m", "appliance.cli", "bundle", "--source", source, "--output", self.folder]
-            built = subprocess.run([*command, *options], check=True, stdout=subprocess.PIPE, text=True)
+            built = subprocess.run([*command, *options], cwd=builder, check=True, stdout=subprocess.PIPE, text=True)
             Path(built.stdout.strip()).rename(file)
         assert file.stat().st_size < 2**30
         return file

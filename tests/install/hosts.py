@@ -1,5 +1,6 @@
 """Minimal Debian 13 hosts with no network device: a container, and an emulated machine that has KVM."""
 
+import ast
 import json
 import os
 import shlex
@@ -74,6 +75,11 @@ class Host:
     def write(self, files):
         self.run("\n".join(f"printf %s {shlex.quote(text)} > {path}" for path, text in files.items()))
 
+    def post(self, route, body):
+        """Calls the API as `admin`."""
+        script = f"from appliance.cli.client import Client; print(Client.configured().post({route!r}, {body!r}))"
+        return ast.literal_eval(self.run(f"/opt/fumehood/current/bin/python -c {shlex.quote(script)}"))
+
     def wait_until_ready(self):
         ask = "import urllib.request; urllib.request.urlopen('http://127.0.0.1:8700/readyz')"
         self.run(f'until python3 -c "{ask}" 2>/dev/null; do sleep 2; done', timeout=600)
@@ -108,6 +114,9 @@ class Container(Host):
         except BaseException:
             self.close()
             raise
+
+    def unpack(self, bundle, folder):
+        self.run(f"mkdir '{folder}' && tar -xf /media/{bundle}.tar --strip-components 1 -C '{folder}'")
 
     def _find_init(self):
         assert self.process.poll() is None, "systemd-nspawn ended"

@@ -1,6 +1,5 @@
 """One host's life, in order, in a container with the qemu runtime. Each test needs those before it."""
 
-import ast
 import os
 import re
 import shlex
@@ -70,22 +69,13 @@ def later_bundle(bundles, version, *migrations):
     return bundles.build(f"qemu-{version}", "--runtime", "qemu", version=version, files=files)
 
 
-def unpack(host, name, folder):
-    host.run(f"mkdir '{folder}' && tar -xf /media/{name}.tar --strip-components 1 -C '{folder}'")
-
-
-def post(host, route, body):
-    script = f"from appliance.cli.client import Client; print(Client.configured().post({route!r}, {body!r}))"
-    return ast.literal_eval(host.run(f"/opt/fumehood/current/bin/python -c {shlex.quote(script)}"))
-
-
 @pytest.fixture(scope="module")
 def sandbox(host):
     """Runs a script in one long-lived sandbox, which has the file `kept`."""
-    route = f"sandboxes/{post(host, 'sandboxes/', {'timeout': 3600})['id']}/commands/"
+    route = f"sandboxes/{host.post('sandboxes/', {'timeout': 3600})['id']}/commands/"
 
     def run(script):
-        return post(host, route, {"command": ["sh", "-c", script]})["stdout"]
+        return host.post(route, {"command": ["sh", "-c", script]})["stdout"]
 
     run("echo still here > kept")
     return run
@@ -100,7 +90,7 @@ def refused(host, command):
 
 def test_a_damaged_bundle_changes_nothing(host):
     assert host.run("tail -n +3 /proc/net/dev | cut -d : -f 1").split() == ["lo"]
-    unpack(host, "qemu", "damaged")
+    host.unpack("qemu", "damaged")
     before = host.run(STATE)
     host.run("printf X | dd of=damaged/release.tar.gz bs=1 seek=9999 conv=notrunc; rm damaged/debs/nginx_*")
     said = refused(host, "damaged/install.sh")
@@ -110,7 +100,7 @@ def test_a_damaged_bundle_changes_nothing(host):
 
 
 def test_install(host):
-    unpack(host, "qemu", "first {{ bundle }}")
+    host.unpack("qemu", "first {{ bundle }}")
     host.write({"first.yaml": "profiles: {docs: {allow: [wiki.corp.example]}}"})
     said = host.run("umask 077; first*/install.sh --site first.yaml")
     assert "https://appliance/" in said
@@ -141,6 +131,7 @@ def test_the_console_is_served_with_its_assets(host):
     page = get("/")
     assert 'type="password"' in page
     assert "{" in get(re.search(r'href="(/static/[^"]+\.css[^"]*)"', page)[1])
+    assert "Terminal" in get("/static/xterm/xterm.js")
 
 
 def test_slow_bodies_hold_no_thread_and_uploads_are_streamed(host):
@@ -160,7 +151,7 @@ def test_nginx_passes_a_large_upload_and_output_as_it_comes(host):
 
 def test_an_upgrade_does_not_begin_while_work_runs(host, bundles):
     later_bundle(bundles, "900.0.2", WORKING_MIGRATION, FAILING_MIGRATION)
-    unpack(host, "qemu-900.0.2", "failing")
+    host.unpack("qemu-900.0.2", "failing")
     assert "did not begin" in refused(host, "failing/install.sh --drain-timeout 2")
     host.run("kill -INT $(cat pid)")
     example.run(host)
@@ -226,7 +217,7 @@ def test_restore_over_a_wiped_data_folder(host):
 
 
 def test_uninstall_keeps_the_data_unless_told(host):
-    unpack(host, "qemu-900.0.1", "latest")
+    host.unpack("qemu-900.0.1", "latest")
     host.run("latest/install.sh --uninstall")
     assert host.run("find /opt /usr/local/bin /etc/systemd/system -name '*fumehood*'") == ""
     assert host.attempt("grep -E '^(qemu|nginx)' /proc/[0-9]*/comm").output == ""

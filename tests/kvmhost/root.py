@@ -26,7 +26,7 @@ USERS = "fumehood-test"  # For FUMEHOOD_USERS.
 GROUP = f"{USERS}:x:64900:\n"
 PASSWD = "".join(
     f"{USERS}-{part}:x:{uid}:64900::/nonexistent:/bin/false\n"
-    for uid, part in enumerate(("web", "worker", "gateway"), 64901)
+    for uid, part in enumerate(("web", "worker", "gateway", "ingress"), 64901)
 )
 
 

@@ -115,14 +115,15 @@ def test_images_are_copied_under_their_digest(launcher, tmp_path):
 
 
 def test_each_process_may_make_only_its_own_calls():
-    owners = Owners(web=70001, worker=70002, gateway=70003, group=70000)
+    owners = Owners(web=70001, worker=70002, gateway=70003, group=70000, ingress=70004)
     calls = ("status", "machines", "agent", "egress", "start", "stop", "save", "install_image", "console")
-    allowed = {uid: {call for call in calls if permitted(uid, call, owners)} for uid in range(70001, 70005)}
+    allowed = {uid: {call for call in calls if permitted(uid, call, owners)} for uid in range(70001, 70006)}
     assert allowed == {
         owners.web: {"status", "machines", "agent"},
         owners.worker: set(calls),
         owners.gateway: {"status", "egress"},
-        70004: set(),
+        owners.ingress: {"agent"},
+        70005: set(),
     }
     assert not permitted(owners.worker, "status", None)
 

@@ -16,6 +16,7 @@ from tests.machines.launchers import RunningLauncher, eventually, new_id
 from tests.system.appliance import Appliance
 from tests.system.example import run_example
 from tests.system.service import Service
+from tests.system.test_ports import ROLE, get, serving
 
 # Reads a line, and prints how many it has read: its state is in the guest's memory and nowhere else.
 COUNTER = "mkfifo in out; (n=0; while read <in; do n=$((n+1)); echo $n >out; done) >/dev/null 2>&1"
@@ -50,7 +51,8 @@ def test_the_example_runs(appliance):
 
 
 def test_only_the_launcher_is_root_and_the_others_keep_to_their_own(appliance):
-    owners = {part: os.stat(f"/proc/{appliance.pids(part)[0]}").st_uid for part in ("web", "worker", "gateway")}
+    parts = ("web", "worker", "gateway", "ingress")
+    owners = {part: os.stat(f"/proc/{appliance.pids(part)[0]}").st_uid for part in parts}
     assert owners == {part: uid_of(part) for part in owners}
     assert os.stat(f"/proc/{appliance.pids('launcher')[0]}").st_uid == 0
 
@@ -91,6 +93,11 @@ def test_a_sandbox_pauses_resumes_and_forks(appliance):
         assert ours[0] == "3"
         assert agent.execute(child, f"curl -s {service.url}/fork")["stdout"] == "welcome\n"
         assert [len(agent.events(sandbox=id, kind="egress.request")) for id in (parent, child)] == [0, 1]
+
+
+def test_a_port_is_served_to_the_traffic_token_alone(appliance):
+    app = serving(appliance.agent("visited", **ROLE))
+    assert [get(app.url, headers).status_code for headers in (app.token, {})] == [200, 403]
 
 
 def test_stopping_the_appliance_leaves_no_vm(appliance):
