@@ -71,3 +71,20 @@ def test_the_bundle_has_the_code_interpreter(host):
     sandbox = host.post("sandboxes/", {"image": "code-interpreter"})["id"]
     run = host.post(f"sandboxes/{sandbox}/code/", {"code": "import numpy; int(numpy.arange(5).sum())"})
     assert [result["text"] for result in run["results"]] == ["10"], run
+
+
+def test_the_processes_work_together_as_their_own_users(host):
+    assert "200" in host.run("fumehood secret test llm-key")
+
+    host.run("mkdir app; echo copied > app/note")
+    host.write({"app/Dockerfile": "FROM base\nCOPY note /note\nRUN echo built >> /note\n"})
+    host.run("fumehood image build app --file app/Dockerfile")
+    sandbox = host.post("sandboxes/", {"image": "app"})["id"]
+    host.run(f"fumehood snapshot create {sandbox} warm")
+    assert host.run("fumehood run --snapshot warm -- cat /note") == "copied\nbuilt\n"
+
+    host.run(f"fumehood sandbox exec {sandbox} --background -- python3 -m http.server 8000 --directory /")
+    host.run(f"systemd-run fumehood sandbox forward {sandbox} 8000")
+    fetch = "import urllib.request; print(urllib.request.urlopen('http://127.0.0.1:8000/note').read())"
+    eventually(lambda: "built" in host.attempt(f'python3 -c "{fetch}"').output, 60, "the forwarded port")
+    host.run("fumehood doctor")
