@@ -7,7 +7,7 @@ BUNDLED := build/python3.13
 setup: .venv/installed
 	@$(BIN)/python -m appliance.images
 
-setup-tests: setup
+setup-tests: .venv/installed
 	@scripts/install-packages scripts/packages/test-*.txt
 	@$(BIN)/python -m appliance.images --code-interpreter
 	@$(BIN)/python -m tests.kvmhost.prepare

@@ -3,6 +3,7 @@
 import argparse
 import sys
 import time
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 from appliance.errors import Problem
@@ -23,10 +24,12 @@ def main() -> None:
         print(f"[{time.monotonic() - began:3.0f} s] {step}", file=sys.stderr)
 
     try:
-        guest = build_guest(progress)
-        terminal.fetch(progress)
-        if arguments.code_interpreter:
-            build_interpreter(progress)
+        with ThreadPoolExecutor() as beside:  # A build keeps only one core busy.
+            interpreter = beside.submit(build_interpreter, progress) if arguments.code_interpreter else None
+            guest = build_guest(progress)
+            terminal.fetch(progress)
+            if interpreter:
+                interpreter.result()
         if arguments.to:
             guest.export(arguments.to)
     except (Problem, OSError) as error:
