@@ -44,6 +44,7 @@ def assert_no_fault(reply, key, sent):
     assert reply.status_code < 400 or reply["Content-Type"] == problems.MEDIA_TYPE, (key, sent)
 
 
+@pytest.mark.slow
 def test_a_body_that_cannot_be_read_or_stored_is_refused_by_its_cause(world, operations):
     keys = [key for key, operation in operations.items() if json_schema(operation)]
     assert len(keys) > 30
@@ -54,6 +55,7 @@ def test_a_body_that_cannot_be_read_or_stored_is_refused_by_its_cause(world, ope
             assert cause in reply.json()["detail"], key
 
 
+@pytest.mark.slow
 def test_no_value_in_any_field_breaks_a_route(world, operations):
     for key, operation in operations.items():
         if not key.startswith(("PATCH", "GET", "DELETE")):
@@ -63,6 +65,7 @@ def test_no_value_in_any_field_breaks_a_route(world, operations):
                     assert_no_fault(world.send(passing_caller(key), key, body=body), key, body)
 
 
+@pytest.mark.slow
 def test_no_parameter_breaks_a_route(world, operations):
     for key, operation in operations.items():
         for parameter in operation.get("parameters", ()):

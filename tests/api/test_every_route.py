@@ -1,6 +1,7 @@
 """Walks every route with every kind of caller."""
 
 import jsonschema
+import pytest
 from django.contrib.admindocs.views import simplify_regex
 
 from appliance.access import accounts, tokens
@@ -24,6 +25,7 @@ def test_every_route_has_an_entry_and_a_description(operations):
     assert [key for key in GUARDED if not operations.get(key, {}).get("summary")] == []
 
 
+@pytest.mark.slow
 def test_each_caller_gets_what_its_role_allows_in_the_documented_form(world, operations, openapi):
     wrong = []
     for key, entry in ROUTES.items():

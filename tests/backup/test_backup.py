@@ -93,6 +93,7 @@ def test_replacing_keeps_the_old_data_and_what_the_backup_leaves_out(take, other
     assert (other.outputs / "task/out").read_text().startswith("second")
 
 
+@pytest.mark.slow
 def test_a_passphrase_opens_it_and_another_does_not(take, tmp_path):
     file = io.BytesIO(take(envelope.Lock.with_passphrase("correct hörse")))
     wrapped = envelope.read_header(file)

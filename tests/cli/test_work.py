@@ -110,6 +110,7 @@ def test_a_token_whose_account_is_barred_is_listed_as_refused(fumehood, api, adm
     assert "deactivated" in api(admin).get(f"tokens/{auditor.token_id}/").json()["refused"]
 
 
+@pytest.mark.slow
 def test_no_help_shows_a_python_type(fumehood):
     def paths(command):
         yield ()
