@@ -4,6 +4,8 @@ import asyncio
 import hashlib
 import io
 import os
+import select
+import socket
 import threading
 from datetime import UTC, datetime, timedelta
 from types import SimpleNamespace
@@ -351,6 +353,18 @@ UNSUPPORTED = {
 def test_what_is_not_supported_says_so_by_name(box, name):
     with pytest.raises(Exception, match=f"Fumehood does not support .*{name}"):
         UNSUPPORTED[name](box)
+
+
+@pytest.mark.parametrize("option", ["X-Metadata-A: b", "Content-Encoding: br"])
+def test_an_upload_is_read_to_its_end_before_its_option_is_refused(box, option):
+    """Now and then the SDK loses an answer that comes while it is still sending."""
+    url = httpx.URL(box.upload_url("x", use_signature_expiration=60))
+    head = f"POST {url.raw_path.decode()} HTTP/1.1\r\nHost: {url.netloc.decode()}\r\nContent-Length: 2\r\n{option}"
+    with socket.create_connection((url.host, url.port), 60) as sock:
+        sock.sendall(f"{head}\r\n\r\n1".encode())
+        assert select.select([sock], [], [], 1)[0] == []
+        sock.sendall(b"2")
+        assert sock.recv(12) == b"HTTP/1.1 501"
 
 
 def test_an_unknown_option_is_refused_and_not_dropped(appliance, site):
