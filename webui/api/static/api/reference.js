@@ -5,7 +5,7 @@ SwaggerUIBundle({
   url: reference.dataset.document,
   validatorUrl: null, // Its default sends the document's address to an outside service.
   deepLinking: true,
-  docExpansion: "none", // A long list is drawn only as it is scrolled to, so a browser's search would miss routes.
+  docExpansion: "none", // Unfolded, the list is so long that it is drawn only as it is scrolled to.
   filter: true,
   defaultModelsExpandDepth: 0,
 });
